@@ -1,0 +1,1 @@
+"""Calibration: texts, streams, statistics and the choice of bits."""

@@ -1,0 +1,5 @@
+"""The one exception that users are meant to see."""
+
+
+class PolarError(ValueError):
+    """A request that cannot be met. The message names the cause and, where there is one, the fix."""
