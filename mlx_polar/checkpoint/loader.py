@@ -1,0 +1,281 @@
+"""Open a checkpoint of any format as an mlx-lm model."""
+
+import functools
+import logging
+import math
+import os
+import re
+import statistics
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_unflatten
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_lm.utils import _get_classes, load_adapters, load_model, load_tokenizer
+
+from ..errors import PolarError
+from ..machine import memory_limit
+from ..model import polar_kernel
+from ..model.polar_layers import PolarLayer, packed_class
+from . import polar_format, source
+
+MODES = ("auto", "packed", "expanded")
+# The share of memory that expanded weights may take. The rest is for the cache and the prompt.
+EXPANDED_SHARE = 0.6
+
+_OUTER = r"(?:(?:model|language_model|transformer|backbone)\.)*"
+_HEAD = re.compile(_OUTER + r"(?:lm_head(?:\.linear)?|embed_out|output|head|ff_out)(?=\.q?weight)")
+_EMBEDDING = re.compile(
+    _OUTER + r"(?:embed_tokens|embed_in|wte|(?:word_|tok_|token_)?embeddings?)(?=\.weight)"
+)
+_TIED = "tie_word_embeddings"
+
+log = logging.getLogger("mlx_polar")
+
+
+def load(
+    path_or_hf_repo: str | Path,
+    tokenizer_config: dict | None = None,
+    model_config: dict | None = None,
+    adapter_path: str | None = None,
+    lazy: bool = False,
+    return_config: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    *,
+    mode: str = "auto",
+) -> tuple:
+    """`mlx_lm.load` for every format. It runs no code from a Polar checkpoint.
+
+    `mode` says how Polar weights are held: "packed" as in the file, "expanded" to floats for
+    stock speed, or "auto", which follows MLX_POLAR_MODE or else expands them if they fit.
+    """
+    mode = _requested(mode)
+    source.read_config(source.locate(path_or_hf_repo, revision, weights=False), trust_remote_code)
+    folder = source.locate(path_or_hf_repo, revision)
+    model, config = open_model(folder, trust_remote_code, model_config)
+    tokenizer = open_tokenizer(folder, trust_remote_code, tokenizer_config)
+    if "polar" in config:
+        if adapter_path is not None and mode == "packed":
+            raise PolarError("Adapters need expanded weights. Leave the mode at auto.")
+        polar_format.verify(folder, config)
+        _hold(model, mode if adapter_path is None else "expanded")
+    if not lazy:
+        mx.eval(model.parameters())
+    if adapter_path is not None:
+        model = load_adapters(model, adapter_path)
+        model.eval()
+    return (model, tokenizer, config) if return_config else (model, tokenizer)
+
+
+def open_model(
+    folder: Path, trust_remote_code: bool = False, model_config: dict | None = None
+) -> tuple[nn.Module, dict]:
+    """A fresh lazy model, with any Polar layers packed, and a config that agrees with it.
+
+    As in transformers, a shipped head is used unless the config ties it and it equals the
+    embedding. Only that comparison reads weights, once in a process.
+    """
+    config = source.read_config(folder, trust_remote_code) | (model_config or {})
+    source.check_weights(folder)
+    tensors = source.tensors(folder)
+    head, embedding = _find(_HEAD, tensors), _find(_EMBEDDING, tensors)
+
+    def head_differs() -> bool:
+        names = [f"{head}.weight", f"{embedding}.weight"]
+        if not all(name in tensors for name in names):
+            return True
+        files = [tensors[name][0].absolute() for name in names]
+        return not _equal(*zip(names, files, (f.stat().st_mtime_ns for f in files), strict=True))
+
+    declared = (config | (config.get("text_config") or {})).get(_TIED)
+    config = _with_tie(config, head is None or (bool(declared) and not head_differs()))
+    own_file = {"model_file": None} if "polar" in config else {}
+    try:
+        model, loaded = load_model(
+            folder,
+            lazy=True,
+            model_config=config | own_file,
+            get_model_classes=lambda config: _classes(folder, config),
+            trust_remote_code=trust_remote_code,
+        )
+    except PolarError:
+        raise
+    except (ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise _mismatch(folder, error) from error
+
+    tied = _find(_HEAD, dict(tree_flatten(model.parameters()))) is None
+    if tied and head and head_differs():
+        raise PolarError(
+            f"{folder} has its own {head}, but mlx-lm's {config['model_type']} always uses the "
+            "embedding as its head, so it would compute something else."
+        )
+    return model, _with_tie(loaded | {key: config.get(key) for key in own_file}, tied)
+
+
+def open_tokenizer(
+    folder: Path, trust_remote_code: bool = False, tokenizer_config: dict | None = None
+) -> TokenizerWrapper:
+    """The tokenizer, with every end-of-sequence id that the checkpoint names."""
+    config = source.read_config(folder, trust_remote_code)
+    eos = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
+    # Left unset, trust_remote_code makes transformers ask on the terminal.
+    options = {"trust_remote_code": trust_remote_code, **(tokenizer_config or {})}
+    try:
+        tokenizer = load_tokenizer(folder, options, eos_token_ids=eos)
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        if "trust_remote_code" in str(error):
+            raise PolarError(
+                f"The tokenizer of {folder} runs its own code. Read it, then pass "
+                "--trust-remote-code."
+            ) from error
+        raise PolarError(
+            f"The tokenizer of {folder} is missing or damaged: {source.one_line(error)}."
+        ) from error
+    if tokenizer.eos_token_id is not None:
+        tokenizer.eos_token_ids.add(tokenizer.eos_token_id)
+    return tokenizer
+
+
+def model_file_classes(model_file: str) -> tuple[type, type]:
+    """`Model` and `ModelArgs` for stock mlx-lm, on behalf of a Polar checkpoint's model file."""
+    folder, mode = Path(model_file).parent, _requested("auto")
+    config = source.read_config(folder)
+    source.check_weights(folder)
+    polar_format.verify(folder, config)
+    return _classes(folder, config, mode)
+
+
+def _classes(folder: Path, config: dict, mode: str | None = None) -> tuple[type, type]:
+    """mlx-lm's classes, with hooks for `load_model` that are gone once the weights are in."""
+    stock, args_class = _get_classes(config)
+    layers = polar_format.layers(config) or {}
+
+    class Model(stock):  # type: ignore[misc, valid-type]
+        def __init__(self, args: Any) -> None:
+            super().__init__(args)
+            _swap_in(self, layers)
+
+        def sanitize(self, weights: dict) -> dict:
+            # Some architectures rescale any weight that has no `scales`, which would ruin codes.
+            codes = {name: w for name, w in weights.items() if name.rpartition(".")[0] in layers}
+            if hasattr(stock, "sanitize"):
+                weights = super().sanitize(weights)
+            return _match_head(self, weights | codes)
+
+        def load_weights(self, weights: list, strict: bool = True) -> nn.Module:
+            self.__class__ = stock
+            try:
+                self.load_weights(weights, strict)
+            except ValueError as error:
+                raise _mismatch(folder, error) from error
+            if layers:
+                _set_dtypes(self, config)
+            if mode:
+                _hold(self, mode)
+            return self
+
+    return Model, args_class
+
+
+def _mismatch(folder: Path, error: Exception) -> PolarError:
+    detail = f"{error} is missing" if isinstance(error, KeyError) else source.one_line(error)
+    return PolarError(f"The tensors and config.json of {folder} do not make a model: {detail}.")
+
+
+def _find(pattern: re.Pattern, names: Iterable[str]) -> str | None:
+    """The first module path that `pattern` finds among tensor names."""
+    return next((match[0] for match in map(pattern.match, names) if match), None)
+
+
+@functools.cache
+def _equal(*tensors: tuple[str, Path, int]) -> bool:
+    """Compare two tensors, each given as its name, its file and that file's time."""
+    first, second = (mx.load(file)[name] for name, file, _ in tensors)
+    return bool(mx.array_equal(first, second, stream=mx.cpu))
+
+
+def _with_tie(config: dict, tied: bool) -> dict:
+    text = config.get("text_config")
+    return config | {_TIED: tied} | ({"text_config": text | {_TIED: tied}} if text else {})
+
+
+def _match_head(model: nn.Module, weights: dict) -> dict:
+    """Drop the head or copy it from the embedding, for architectures that ignore the tie."""
+    wanted, given = _find(_HEAD, dict(tree_flatten(model.parameters()))), _find(_HEAD, weights)
+    if given and not wanted:
+        return {name: w for name, w in weights.items() if not name.startswith(f"{given}.")}
+    if wanted and not given and (embedding := _find(_EMBEDDING, weights)):
+        names = [name for name in weights if name.startswith(f"{embedding}.")]
+        return weights | {wanted + name.removeprefix(embedding): weights[name] for name in names}
+    return weights
+
+
+def _swap_in(model: nn.Module, layers: dict[str, dict]) -> None:
+    modules = dict(model.named_modules()) if layers else {}
+    for path, settings in layers.items():
+        packed = packed_class(dense := modules.get(path))
+        if not packed or modules[path].weight.shape[-1] % settings["group_size"]:
+            raise PolarError(f"config.json is damaged: {path} cannot be Polar with {settings}.")
+        model.update_modules(tree_unflatten([(path, packed(dense, **settings))]))
+
+
+def _polar_layers(model: nn.Module) -> list[tuple[str, PolarLayer]]:
+    return [(path, m) for path, m in model.named_modules() if isinstance(m, PolarLayer)]
+
+
+def _set_dtypes(model: nn.Module, config: dict) -> None:
+    """Check the Polar tensors' dtypes, and give their layers that of the model's other floats."""
+    others = dict(tree_flatten(model.parameters()))
+    layers = _polar_layers(model)
+    stored = {"weight": mx.uint32, "norms": mx.float16, "channel_scales": mx.float16}
+    for path, layer in layers:
+        for name in stored.keys() & layer.keys():
+            if others.pop(f"{path}.{name}").dtype != stored[name]:
+                raise PolarError(f"The checkpoint is damaged: {path}.{name} is not {stored[name]}.")
+    floats = [w.dtype for w in others.values() if mx.issubdtype(w.dtype, mx.floating)]
+    named = config.get("dtype") or config.get("torch_dtype") or "float16"
+    dtype = statistics.mode(floats) if floats else getattr(mx, named)
+    for _, layer in layers:
+        layer.dtype = dtype
+
+
+def _requested(mode: str) -> str:
+    name = "The mode"
+    if mode == "auto":
+        name, mode = "MLX_POLAR_MODE", os.environ.get("MLX_POLAR_MODE") or mode
+    if mode not in MODES:
+        raise PolarError(f"{name} must be auto, packed or expanded, not {mode!r}.")
+    return mode
+
+
+def _hold(model: nn.Module, mode: str) -> None:
+    """Expand the Polar layers or ready them to run packed, and say which."""
+    layers = _polar_layers(model)
+    packed = sum(w.nbytes for _, w in tree_flatten(model.parameters()))
+    expanded = packed + sum(
+        math.prod(m.shape) * m.dtype.size - m.weight.nbytes - m.norms.nbytes for _, m in layers
+    )
+    free = memory_limit() - mx.get_active_memory()
+    chosen = mode
+    if mode == "auto":
+        chosen = "expanded" if expanded <= EXPANDED_SHARE * free else "packed"
+    # Python shows warnings even where logging is not set up.
+    log.log(
+        logging.WARNING if mode == "auto" else logging.INFO,
+        f"Polar weights are held {chosen} ({packed / 1e9:.2f} GB packed, {expanded / 1e9:.2f} GB "
+        f"expanded, {free / 1e9:.1f} GB available). MLX_POLAR_MODE=packed or expanded chooses.",
+    )
+    while layers:
+        # Popping lets go of each layer's codes as soon as it is expanded.
+        path, layer = layers.pop()
+        if chosen == "packed":
+            polar_kernel.usable(layer.group_size, layer.bits)
+        else:
+            mx.eval(layer.parameters())
+            dense = layer.expand()
+            mx.eval(dense.parameters())
+            model.update_modules(tree_unflatten([(path, dense)]))

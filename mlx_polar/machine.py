@@ -1,0 +1,24 @@
+"""What this machine is, and how much memory it offers."""
+
+import os
+import platform
+from pathlib import Path
+
+import mlx.core as mx
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def memory_limit() -> int:
+    """Bytes the device may use: Metal's recommended working set, a GPU's memory, or else RAM."""
+    info = mx.device_info()
+    if size := info.get("max_recommended_working_set_size") or info.get("total_memory"):
+        return int(size)
+    ram = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
+    return min([ram, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def chip() -> str:
+    """The name of the device that MLX computes on, such as "Apple M4"."""
+    return str(mx.device_info().get("device_name") or platform.machine())
