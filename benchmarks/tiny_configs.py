@@ -5,13 +5,10 @@ entry in `DIFFERENCES`. A tuple is a per-block pattern, repeated to the number o
 """
 
 import dataclasses
-import functools
 import importlib
 import itertools
 import json
 import pkgutil
-import re
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -27,6 +24,7 @@ UNSUPPORTED = {
     "bitnet": "multiplies its ternary weights with a Metal kernel",
     "muse_spark": "normalizes its queries and keys with a Metal kernel",
     "olmo": "needs the ai2-olmo package, and exits on import without it",
+    "phi3small": "writes to fixed logits above 100,000, which corrupts memory in a small model",
     "prism_hadamard_qwen35": "exists only as a packed 2-bit checkpoint, with no float form",
 }
 
@@ -68,7 +66,7 @@ COMMON: Config = {
 ALIASES = {
     "vocab_size": "num_vocab vocab_size_per_layer_input",
     "hidden_size": "n_embd d_model model_dim hidden_dim block_dim",
-    "intermediate_size": "n_inner ffn_hidden_size ff_intermediate_size intermediate_size_mlp"
+    "intermediate_size": "n_inner ffn_hidden_size intermediate_size_mlp"
                          " dense_intermediate_size",
     "num_hidden_layers": "n_layer n_layers num_layers num_transformer_layers",
     "num_attention_heads": "n_head n_heads num_heads swa_num_attention_heads",
@@ -197,10 +195,6 @@ DIFFERENCES: dict[str, Config] = {
         "ffn_dim_divisor": 64, "num_query_heads": (4,), "num_kv_heads": (2,),
         "ffn_multipliers": (1.0, 2.0),
     },
-    "phi3small": {
-        "dense_attention_every_n_layers": 2, "gegelu_limit": 20.0,
-        "mup_embedding_multiplier": 2.0, "mup_width_multiplier": 1.25,
-    },
     "phimoe": {"original_max_position_embeddings": 512, "rope_scaling": {
         "type": "longrope", "short_factor": [1.0] * 16, "long_factor": [2.0] * 16,
         "short_mscale": 1.0, "long_mscale": 1.0,
@@ -262,18 +256,10 @@ def module(model_type: str) -> ModuleType:
     return importlib.import_module(f"mlx_lm.models.{MODEL_REMAPPING.get(model_type, model_type)}")
 
 
-@functools.cache
-def _discover() -> frozenset[str]:
-    # The sources are searched, not imported, because a module may exit on import.
-    folder = Path(mlx_lm.models.__path__[0])
-    names = (found.name for found in pkgutil.iter_modules([str(folder)]))
-    has_model = re.compile(r"^(class Model\b|Model = )", re.MULTILINE)
-    return frozenset(n for n in names if has_model.search((folder / f"{n}.py").read_text("utf-8")))
-
-
 def model_types() -> list[str]:
     """Every model type of the installed mlx-lm, and "mistral", less `UNSUPPORTED`."""
-    return sorted((_discover() | {"mistral"}) - UNSUPPORTED.keys())
+    names = {found.name for found in pkgutil.iter_modules(mlx_lm.models.__path__)} | {"mistral"}
+    return sorted(name for name in names - UNSUPPORTED.keys() if hasattr(module(name), "Model"))
 
 
 def _flat_config(model_type: str, overrides: Config) -> Config:
