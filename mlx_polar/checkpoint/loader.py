@@ -19,7 +19,7 @@ from mlx_lm.utils import _get_classes, load_adapters, load_model, load_tokenizer
 from ..errors import PolarError
 from ..machine import memory_limit
 from ..model import polar_kernel
-from ..model.polar_layers import PolarLayer, packed_class
+from ..model.polar_layers import PolarLayer, PolarSwitchLinear, packed_class
 from . import polar_format, source
 
 MODES = ("auto", "packed", "expanded")
@@ -127,7 +127,9 @@ def open_tokenizer(
     try:
         tokenizer = load_tokenizer(folder, options, eos_token_ids=eos)
     except Exception as error:  # The tokenizers library raises plain Exception.
-        if "trust_remote_code" in str(error):
+        settings = folder / "tokenizer_config.json"
+        own_code = settings.is_file() and b'"auto_map"' in settings.read_bytes()
+        if own_code and not options["trust_remote_code"]:
             raise PolarError(
                 f"The tokenizer of {folder} runs its own code. Read it, then pass "
                 "--trust-remote-code."
@@ -135,8 +137,9 @@ def open_tokenizer(
         raise PolarError(
             f"The tokenizer of {folder} is missing or damaged: {source.one_line(error)}."
         ) from error
-    if tokenizer.eos_token_id is not None:
-        tokenizer.eos_token_ids.add(tokenizer.eos_token_id)
+    # Without its files, transformers builds a tokenizer of special tokens alone.
+    if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+        raise PolarError(f"The tokenizer of {folder} is missing or damaged: it has no vocabulary.")
     return tokenizer
 
 
@@ -262,7 +265,11 @@ def _hold(model: nn.Module, mode: str) -> None:
     free = memory_limit() - mx.get_active_memory()
     chosen = mode
     if mode == "auto":
-        chosen = "expanded" if expanded <= EXPANDED_SHARE * free else "packed"
+        # On the CPU, MLX multiplies dense experts in float32 only.
+        runs = mx.default_device() == mx.gpu or not any(
+            isinstance(m, PolarSwitchLinear) and m.dtype != mx.float32 for _, m in layers
+        )
+        chosen = "expanded" if runs and expanded <= EXPANDED_SHARE * free else "packed"
     # Python shows warnings even where logging is not set up.
     log.log(
         logging.WARNING if mode == "auto" else logging.INFO,

@@ -1,6 +1,8 @@
 """Find a checkpoint, and refuse by name one that mlx-lm would fail on or misread."""
 
+import io
 import json
+import re
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 from huggingface_hub import errors as hub
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import tqdm
 from mlx_lm.utils import _get_classes, load_config, load_model
 from safetensors import SafetensorError, safe_open
 
@@ -24,6 +27,11 @@ _SUBFOLDERS = [f"*/*.{suffix}" for suffix in ("json", "py", "model", "txt", "saf
 _USE_ORIGINAL = "Use the unquantized model that it was made from."
 
 
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
 def locate(model: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
     """The local folder of a path or a hub id. `weights=False` fetches only the small files."""
     path = Path(model).expanduser()
@@ -32,7 +40,9 @@ def locate(model: str | Path, revision: str | None = None, *, weights: bool = Tr
     if path.exists():
         raise PolarError(f"{path} is a file. Give a folder with config.json and safetensors.")
     try:
-        return Path(_snapshot(model, revision, [*_SMALL_FILES, *([SHARDS] if weights else [])]))
+        if weights:
+            return Path(_snapshot(model, revision, [*_SMALL_FILES, SHARDS]))
+        return Path(_snapshot(model, revision, _SMALL_FILES, tqdm_class=_NoBar))
     except PolarError as error:
         # Offline, a snapshot that another program fetched lacks files that we can do without.
         cached = getattr(error.__cause__, "snapshot_path", None)
@@ -46,7 +56,7 @@ def download_bytes(model: str | Path, revision: str | None = None) -> int:
     if Path(model).expanduser().exists():
         return 0
     try:
-        files = _snapshot(model, revision, [SHARDS], dry_run=True)
+        files = _snapshot(model, revision, [SHARDS], dry_run=True, tqdm_class=_NoBar)
     except PolarError:
         # A dry run needs the hub. Without it the weights are cached, or this says why not.
         locate(model, revision)
@@ -104,6 +114,11 @@ def check_weights(folder: Path) -> None:
     # An index that names none of the shards was copied from another model; mlx-lm ignores it.
     if present.intersection(named) and (missing := sorted(set(named) - present)):
         raise PolarError(f"{folder} lacks {', '.join(missing)}. Download the model again.")
+    count = re.search(r"-of-(\d+)\.", min(present))
+    if count and not named and len(present) < int(count[1]):
+        raise PolarError(
+            f"{folder} has {len(present)} of {int(count[1])} shards. Download the rest."
+        )
     if any(dtype.startswith("F8") for _, dtype in tensors(folder).values()):
         _check_fp8(folder)
 
@@ -199,8 +214,14 @@ def _check_fp8(folder: Path) -> None:
     """MLX reads FP8 as bytes. Only some architectures decode them, so see whether this one does."""
     refusal = f"{folder} holds FP8 weights that mlx-lm does not dequantize. {_USE_ORIGINAL}"
     try:
-        model, _ = load_model(folder, lazy=True, strict=False, model_config={"model_file": None})
+        model, config = load_model(
+            folder, lazy=True, strict=False, model_config={"model_file": None}
+        )
     except (ValueError, RuntimeError, KeyError) as error:
         raise PolarError(refusal) from error
-    if any("weight" in module and module.weight.dtype == mx.uint8 for module in model.modules()):
+    weights = [module.weight for module in model.modules() if "weight" in module]
+    # Some scale the raw bytes, which gives floats too. Only the graph tells those apart.
+    mx.export_to_dot(graph := io.StringIO(), *weights)
+    decoded = "quantization" in config or "FP8" in graph.getvalue()
+    if not decoded or any(weight.dtype == mx.uint8 for weight in weights):
         raise PolarError(refusal)

@@ -169,5 +169,5 @@ PACKED: dict[type, type[PolarLayer]] = {
 
 
 def packed_class(module: nn.Module | None) -> type[PolarLayer] | None:
-    """The class that can stand in for `module`, if there is one."""
-    return next((packed for dense, packed in PACKED.items() if isinstance(module, dense)), None)
+    """The class that can stand in for `module`. A subclass has none: it may compute otherwise."""
+    return PACKED.get(type(module))

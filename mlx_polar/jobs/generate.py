@@ -1,0 +1,18 @@
+"""mlx_lm.generate's command line, for checkpoints of every format."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from unittest.mock import patch
+
+from ..checkpoint.loader import load
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run `mlx_lm.generate` with these arguments and this package's `load`."""
+    # mlx_lm's function of the same name hides the module from an import statement.
+    stock = importlib.import_module("mlx_lm.generate")
+    arguments = ["mlx_polar.generate", *(sys.argv[1:] if argv is None else argv)]
+    # Its `main` takes neither arguments nor a loader.
+    with patch.object(stock, "load", load), patch.object(sys, "argv", arguments):
+        stock.main()
