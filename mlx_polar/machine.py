@@ -1,7 +1,11 @@
 """What this machine is, and how much memory it offers."""
 
+import contextlib
 import os
 import platform
+import subprocess
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import mlx.core as mx
@@ -22,3 +26,19 @@ def memory_limit() -> int:
 def chip() -> str:
     """The name of the device that MLX computes on, such as "Apple M4"."""
     return str(mx.device_info().get("device_name") or platform.machine())
+
+
+@contextlib.contextmanager
+def working() -> Iterator[None]:
+    """During a long job, keep a Mac awake and MLX from hoarding freed buffers."""
+    awake = sys.platform == "darwin" and subprocess.Popen(
+        ["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())]
+    )
+    limit = mx.set_cache_limit(2**28)
+    try:
+        yield
+    finally:
+        mx.set_cache_limit(limit)
+        if awake:
+            awake.terminate()
+            awake.wait()

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import sys
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -99,6 +100,13 @@ def read_config(folder: Path, trust_remote_code: bool = False) -> dict:
             + _USE_ORIGINAL
         )
     return config
+
+
+def context_length(config: dict) -> int:
+    """The longest sequence that a config allows. Scaled rotary positions have no hard end."""
+    config = config | (config.get("text_config") or {})
+    longest = config.get("n_positions") or config.get("max_position_embeddings")
+    return longest if longest and not config.get("rope_scaling") else sys.maxsize
 
 
 def check_weights(folder: Path) -> None:

@@ -9,11 +9,10 @@ from mlx_lm.models.mla import MultiLinear
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from ..quant import polar
+from ..quant.chunks import CHUNK
 from ..quant.hadamard import rotate
 from . import polar_kernel
 
-# Weights decoded at a time.
-CHUNK = 2**23
 # The kernel reads a matrix once for each input, so past this many it is cheaper to decode it.
 KERNEL_INPUTS = 16
 

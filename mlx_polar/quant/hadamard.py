@@ -30,6 +30,7 @@ def rotate(x: mx.array, block: int) -> mx.array:
     return y.reshape(x.shape)
 
 
+@functools.cache
 def signs(width: int) -> mx.array:
     """Pseudo-random ±1, shape (width,), the same on every machine and in every release."""
     digest = hashlib.shake_128(b"mlx-polar signs").digest(width)

@@ -1,0 +1,102 @@
+"""Choose who writes the calibration text: the model, a rounded copy of it, or a small stand-in."""
+
+import math
+from dataclasses import dataclass
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..machine import memory_limit
+from ..model.layers import is_layer
+from ..model.network import Network
+from ..progress import Progress, log
+from . import sampling
+from .corpus import leading_tokens, with_start
+
+STAND_IN = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHE_BYTES = 2e9
+"""Memory for the key-value caches of one batch."""
+
+
+@dataclass(frozen=True)
+class Author:
+    """`bits` is None for the model as it is. `nbytes` is None if no copy of it fits."""
+
+    bits: int | None
+    nbytes: float | None
+
+
+def choose(source: Checkpoint) -> Author:
+    weights, room = source.outline.size, memory_limit()
+    whole = 4 * weights if mx.default_device() == mx.cpu else source.nbytes
+    if whole <= 0.4 * room:
+        return Author(None, whole)
+    for bits in (4, 3):
+        if (size := min(weights * (bits + 0.5) / 8, source.nbytes)) <= 0.6 * room:
+            return Author(bits, size)
+    return Author(None, None)
+
+
+def write(source: Checkpoint, shape: tuple[int, int], seed: int, dtype: mx.Dtype) -> np.ndarray:
+    """Tokens (samples, length). A GPU computes them in `dtype`."""
+    author = choose(source)
+    if author.nbytes is None:
+        log.info(f"No copy of this model fits in memory, so {STAND_IN} writes the text.")
+        return _borrowed(source, shape, seed)
+    by = f"a {author.bits}-bit copy of the model" if author.bits else "the model"
+    model = _resident(source, author.bits, dtype)
+    progress = Progress(f"Sampling {shape[0]} x {shape[1]} tokens from {by}", 1)
+    batch_size = _batch_size(model, shape)
+    return sampling.write(model, source.tokenizer, shape, batch_size, seed, progress.advance)
+
+
+def _borrowed(source: Checkpoint, shape: tuple[int, int], seed: int) -> np.ndarray:
+    """The stand-in's text, in the source's tokens."""
+    stand_in, start, tokens = Checkpoint(STAND_IN), leading_tokens(source.tokenizer), []
+    count, length = shape[0], shape[1] - len(start)
+    while len(tokens) < count * length:
+        for row in write(stand_in, (count, 512), seed + len(tokens), stand_in.dtype).tolist():
+            text = stand_in.tokenizer.decode(row, skip_special_tokens=True)
+            tokens += source.tokenizer.encode(text, add_special_tokens=False)
+    return with_start(np.array(tokens[: count * length], np.int32).reshape(count, length), start)
+
+
+def _resident(source: Checkpoint, bits: int | None, dtype: mx.Dtype) -> nn.Module:
+    """The model in memory, read and rounded a layer at a time."""
+    model = source.model()
+
+    def wanted(path: str, module: nn.Module) -> bool:
+        plain = is_layer(module) and hasattr(module, "to_quantized")
+        return plain and bool(source.outline.rules[path]) and module.weight.shape[-1] % 64 == 0
+
+    originals = [m.parameters() for _, m in model.named_modules() if is_layer(m)]
+    paths = [path for path, m in model.named_modules() if is_layer(m)]
+    if dtype != source.dtype and "polar" not in source.config:
+        model.set_dtype(dtype)
+    if bits:
+        nn.quantize(model, 64, bits, class_predicate=wanted)
+    modules = dict(model.named_modules())
+    for path in reversed(paths):
+        mx.eval(originals.pop())
+        mx.eval(modules[path].parameters())
+    mx.eval(model.parameters())
+    if mx.default_device() == mx.cpu:
+        # There only float32 products are quick.
+        network = Network(model)
+        for path in network.layers if bits is None else []:
+            network.load(path)
+    return model
+
+
+def _batch_size(model: nn.Module, shape: tuple[int, int]) -> int:
+    """Caches grow in steps of 256 tokens, so one token shows the size of a step."""
+    cache = make_prompt_cache(model)
+    model(mx.zeros((1, 1), mx.int32), cache=cache)
+    arrays = tree_flatten([vars(part) for c in cache for part in getattr(c, "caches", [c])])
+    step = sum(x.nbytes for _, x in arrays if isinstance(x, mx.array))
+    most = max(1, min(128, int(CACHE_BYTES / (1 + step * math.ceil(shape[1] / 256)))))
+    return math.ceil(shape[0] / math.ceil(shape[0] / most))

@@ -1,0 +1,205 @@
+"""What each layer's error costs in KL, from one backward pass, a block at a time.
+
+Labels are drawn from the model's own predictions, so squared gradients estimate the Hessian of
+the KL. An error E in a layer then costs about ½·tr(A E H Eᵀ), where H is the covariance of its
+inputs and A that of its output's gradients.
+"""
+
+import copy
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from ..model.blocks import run_block, stream_of
+from ..model.cpu import softmax_terms
+from ..model.intercept import intercept
+from ..model.scoring import SLICE
+from ..quant import two_sided
+from ..quant.chunks import Tensors, runs
+from ..quant.feedback import feedback
+from ..quant.grids import Grid
+from .sampling import draw
+from .streams import Stream
+from .team import Team
+
+BATCH_TOKENS = 1024
+TWO_SIDED_ROWS = 4096
+"""Taller layers keep only the diagonal of A."""
+
+
+class Sensitivity:
+    """Measures on one clean stream, which it advances through the model and then walks back."""
+
+    def __init__(self, stream: Stream, choices: Mapping[str, Sequence[Grid]], team: Team):
+        self.stream, self.choices, self.team = stream, choices, team
+        self.count = team.sum(mx.array(float(sum(t.size for t in stream.tokens.values())))).item()
+        self.costs: dict[str, mx.array] = defaultdict(lambda: mx.array(0.0))
+        """The predicted KL of each of a layer's choices."""
+        self.entry_energy: dict[str, mx.array] = defaultdict(lambda: mx.array(0.0))
+
+    def head(self, seed: int) -> None:
+        """Start the gradients at the logits."""
+        network, path = self.stream.network, self.stream.survey.head
+        network.head, layer, index = path, network.layers[path], len(network.blocks)
+        network.load(path)
+        sums = _zero_sums(layer.shape, two_sided=False)
+        for batch in self.stream.tokens:
+
+            def final(hidden: mx.array) -> mx.array:
+                seen = []
+                with intercept([(layer, lambda call, x: seen.append(x) or call(x))]):
+                    run_block(network, index, self.stream.past(index, batch, hidden))
+                return seen[-1]
+
+            hidden = self.stream.hidden(index - 1, batch)
+            states = final(hidden)
+            x, pulled = states.flatten(0, 1), []
+            uniform = mx.random.uniform(shape=(len(x),), key=mx.random.key(seed + (batch << 32)))
+            for start in range(0, len(x), SLICE):
+                part = slice(start, start + SLICE)
+                raw = layer.project(x[part])
+                logits = network.finish(raw)
+                terms = softmax_terms(logits)[0]
+                labels = draw(terms, uniform[part])[:, None] == mx.arange(logits.shape[-1])
+                slope = terms / terms.sum(-1, keepdims=True) - labels
+                [g] = mx.vjp(network.finish, [raw], [slope])[1]
+                sums = _add(sums, x[part], g)
+                pulled.append(layer.pull(g))
+                mx.eval(sums, pulled)
+            cotangent = mx.concatenate(pulled).reshape(states.shape)
+            self.stream.store_gradient(batch, mx.vjp(final, [hidden], [cotangent])[1][0])
+        if path in self.choices:
+            self._price(path, self.team.sum(sums))
+
+    def block(self, index: int) -> Tensors:
+        """Take the gradients back through a block. Gives A for its two-sided layers."""
+        network, stages = self.stream.network, self.stream.survey.stages[index]
+        paths = [p for p in network.layers_in(network.blocks[index]) if p in self.choices]
+        staged = {path for stage in stages for path in stage.layers}
+        sums = {}
+        for path in staged.intersection(paths):
+            *experts, rows, n = shape = network.layers[path].shape
+            # The layers that widen into an MLP gain next to nothing from a second side.
+            pays = not experts and (rows <= n or path in stages[0].layers)
+            sums[path] = _zero_sums(shape, two_sided=pays and rows <= TWO_SIDED_ROWS)
+        energy = {path: mx.array(0.0) for path in paths if path not in staged}
+        for batch in self.stream.tokens:
+            for path, x, y, g in self._backward(index, batch, paths):
+                if path in sums:
+                    sums[path] = _add(sums[path], mx.broadcast_to(x, (*g.shape[:-1], x.shape[-1])), g)
+                else:
+                    energy[path] = energy[path] + _noise_energy(y, g)
+            mx.eval(sums, energy, dict(self.entry_energy))
+        sums = self.team.sum(dict(sorted(sums.items())))
+        for path in sums:
+            self._price(path, sums[path])
+        self._price_plainly(self.team.sum(energy))
+        return {path: s["outputs"] for path, s in sums.items() if s["outputs"].ndim == 2}
+
+    def finish(self) -> Tensors:
+        """Every layer's costs, the same on all ranks. The stream's network must be a new one."""
+        network = self.stream.network
+        entry = {path: self.entry_energy[path] for path in network.outer}
+        self._price_plainly(self.team.sum(entry))
+        costs = {path: self.costs[path] + mx.zeros(len(self.choices[path])) for path in self.choices}
+        return {p: c / self.team.size for p, c in self.team.sum(costs).items()}
+
+    def _price_plainly(self, energies: Mapping[str, mx.array]) -> None:
+        """Price layers that are rounded without feedback, whose output gets plain noise."""
+        for path in energies.keys() & self.choices.keys():
+            self.stream.network.load(path)
+            cost = self._noise(path) * energies[path] / 2 / self.count
+            self.costs[path] = self.costs[path] + cost
+            mx.eval(self.costs[path])
+            self.stream.network.release(path, parameters=False)
+
+    def _backward(self, index: int, batch: int, paths: list[str]) -> list[tuple]:
+        """Each layer call's path, input, output and gradient."""
+        network, stream = self.stream.network, self.stream
+        calls: list[tuple[str, mx.array, mx.array]] = []
+
+        def run(hidden: mx.array, entry: Tensors, nudges: Sequence[mx.array]) -> mx.array:
+            def nudge(path: str, call: Callable, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+                y = call(x, *args, **kwargs)
+                calls.append((path, copy.copy(x), copy.copy(y)))
+                return y + nudges[len(calls) - 1] if nudges else y
+
+            calls.clear()
+            past = dataclasses.replace(stream.past(index, batch, hidden), entry=entry)
+            with intercept((network.layers[p], functools.partial(nudge, p)) for p in paths):
+                return stream_of(run_block(network, index, past))
+
+        hidden = stream.hidden(index - 1, batch) if index else mx.array(0.0)
+        entry, cotangent = stream.past(0, batch).entry, stream.gradient(batch)
+        run(hidden, entry, [])
+        nudges = [mx.zeros(y.shape) for _, _, y in calls]
+        loss = mx.grad(lambda *inputs: (run(*inputs) * cotangent).sum(), argnums=(0, 1, 2))
+        to_hidden, to_entry, to_layers = loss(hidden, entry, nudges)
+        mx.eval(to_hidden, to_layers, calls)
+        stream.store_gradient(batch, to_hidden)
+        for key, g in to_entry.items():
+            path = key.partition("#")[0]
+            self.entry_energy[path] = self.entry_energy[path] + _noise_energy(entry[key], g)
+        return [(*call, g) for call, g in zip(calls, to_layers, strict=True)]
+
+    def _price(self, path: str, sums: Tensors) -> None:
+        """With feedback, only what the later columns and rows cannot make up for is a cost."""
+        layer = self.stream.network.layers[path]
+        rows, columns = mx.zeros(layer.shape[-2]), mx.zeros(layer.shape[-1])
+        for run in runs(layer.shape):
+            squares = layer.read(run).square().reshape(-1, *layer.read(run).shape[-2:]).sum(0)
+            rows[slice(None) if layer.is_routed else run] += squares.sum(-1)
+            columns += squares.sum(0)
+            mx.eval(rows, columns)
+        variance = rows * len(rows) / layer.size
+        inputs = _left_over(sums["inputs"], columns / (columns.mean() + 1e-30), 0.04)
+        outputs = _left_over(sums["outputs"], variance, two_sided.DAMPING)
+        cost = sums["mass"] / 2 / self.count * inputs * outputs
+        self.costs[path] = self.costs[path] + cost * self._noise(path)
+        mx.eval(self.costs[path])
+
+    def _noise(self, path: str) -> mx.array:
+        """The relative squared error of each choice, on a sample of the layer's rows."""
+        layer = self.stream.network.layers[path]
+        step = max(1, layer.size // 2**17)
+        sample = layer.read(mx.arange(0, layer.shape[0], step)).reshape(-1, layer.shape[-1])
+        sample = mx.fast.rms_norm(sample / (sample.square().mean(0) + 1e-30) ** 0.25, None, 1e-30)
+        return mx.stack(
+            [(g.dequantize(g.nearest(sample)) - sample).square().mean() for g in self.choices[path]]
+        )
+
+
+def _zero_sums(shape: tuple[int, ...], two_sided: bool) -> Tensors:
+    rows, n = shape[-2:]
+    outputs = mx.zeros((rows, rows) if two_sided else rows)
+    return {"mass": mx.array(0.0), "inputs": mx.zeros((n, n)), "outputs": outputs}
+
+
+def _add(sums: Tensors, x: mx.array, g: mx.array) -> Tensors:
+    """A token costs |g|²|x|². It shapes A and H by the root of that, which tames outliers."""
+    x, g = x.reshape(-1, x.shape[-1]), g.reshape(-1, g.shape[-1])
+    x_size, g_size = (mx.linalg.norm(v, axis=-1, keepdims=True) + 1e-15 for v in (x, g))
+    x, g = x * (g_size / x_size).sqrt(), g * (x_size / g_size).sqrt()
+    outputs = sums["outputs"]
+    return {
+        "mass": sums["mass"] + (x_size * g_size).square().sum(),
+        "inputs": mx.addmm(sums["inputs"], x.T, x),
+        "outputs": mx.addmm(outputs, g.T, g) if outputs.ndim == 2 else outputs + g.square().sum(0),
+    }
+
+
+def _left_over(covariance: mx.array, variance: mx.array, damping: float) -> mx.array:
+    """Σ variance·pivot of a covariance with trace 1, or Σ variance·diagonal if that is all."""
+    if covariance.ndim == 1:
+        return (covariance * variance).sum() / (covariance.sum() + 1e-30)
+    root = (variance / (variance.max() + 1e-30)).sqrt()
+    pivots = feedback((covariance * root * root[:, None])[None], len(root), damping).costs
+    return _left_over(mx.diag(covariance), variance, damping) * (pivots.mean() - damping)
+
+
+def _noise_energy(y: mx.array, g: mx.array) -> mx.array:
+    return (y.square().mean(-1) * g.square().sum(-1)).sum()

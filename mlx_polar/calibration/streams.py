@@ -1,0 +1,110 @@
+"""A residual stream over the calibration tokens, kept on disk and advanced a block at a time."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ..model.blocks import Past, enter, refill, run_block, stream_of
+from ..model.intercept import Handler, intercept
+from ..model.network import Network, arrays_in
+from ..model.survey import Survey
+from ..model.wiring import silence
+from ..quant.chunks import Reader
+
+BATCH_TOKENS = 2048
+
+
+class Stream:
+    """The state of each batch before each block, in one file. Memory holds one batch."""
+
+    def __init__(
+        self, folder: Path, network: Network, survey: Survey, tokens: Mapping[int, mx.array]
+    ):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.network, self.survey, self.tokens = folder, network, survey, tokens
+        self.weights: dict[str, Reader] = {}
+        """What this stream uses instead of the network's own weights."""
+        self.keep: set[str] = set()
+        """The layers whose inputs are kept once seen, so that later stages start from there."""
+        self.inputs: dict[int, dict[str, mx.array]] = {}
+
+    def enter(self) -> None:
+        """Run and store what precedes the first block."""
+        for batch, tokens in self.tokens.items():
+            with self.network.using(self.weights):
+                entry = enter(self.network, tokens)
+            mx.save_safetensors(self.entry_file(batch), entry)
+
+    def past(self, index: int, batch: int, hidden: mx.array | None = None) -> Past:
+        """What precedes block `index`, with `hidden` in place of the stream if given."""
+        if hidden is None and index:
+            hidden = self.hidden(index - 1, batch)
+
+        def output(earlier: int) -> Any:
+            template = self.survey.outputs[earlier]
+            count = len(arrays_in(template))
+            sides = mx.load(self._file(f"sides{earlier}", batch)) if count > 1 else {}
+            return refill(template, [hidden, *(sides[str(i)] for i in range(1, count))])
+
+        return Past(self.tokens[batch], mx.load(self.entry_file(batch)), output)
+
+    def hidden(self, index: int, batch: int) -> mx.array:
+        """The stream after block `index`."""
+        return self._read(f"hidden{index}", batch)
+
+    def run(
+        self, index: int, batch: int, watched: Iterable[str] = (), silent: Iterable[str] = ()
+    ) -> tuple[Any, dict[str, tuple]]:
+        """A block's lazy output, and the arguments of the watched layers."""
+        known, seen = self.inputs.setdefault(batch, {}), {}
+
+        def handler(path: str) -> Handler:
+            def watch(call: Callable, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+                seen[path] = (known.get(path, copy.copy(x)), *args)
+                return call(*seen[path], **kwargs)
+
+            return watch
+
+        layers = self.network.layers
+        handlers = [(layers[path], handler(path)) for path in {*watched, *known}]
+        handlers += [(layers[path], silence) for path in silent]
+        with self.network.using(self.weights), intercept(handlers):
+            output = run_block(self.network, index, self.past(index, batch))
+        known |= {path: seen[path][0] for path in self.keep.intersection(watched)}
+        return output, seen
+
+    def advance(self, index: int) -> None:
+        """Run block `index` on every batch and store its output."""
+        for batch in self.tokens:
+            output, _ = self.run(index, batch, self.keep)
+            mx.eval(arrays_in(output), self.inputs[batch])
+            mx.save_safetensors(self._file(f"hidden{index}", batch), {"value": stream_of(output)})
+            if sides := {str(i): x for i, x in enumerate(arrays_in(output)) if i}:
+                mx.save_safetensors(self._file(f"sides{index}", batch), sides)
+
+    def gradient(self, batch: int) -> mx.array:
+        """Where a backward pass has got to."""
+        return self._read("gradient", batch)
+
+    def store_gradient(self, batch: int, gradient: mx.array) -> None:
+        mx.eval(gradient)
+        mx.save_safetensors(self._file("gradient", batch), {"value": gradient})
+
+    def forget(self, index: int) -> None:
+        """Delete the stream after block `index`."""
+        for batch in self.tokens:
+            self._file(f"hidden{index}", batch).unlink(missing_ok=True)
+
+    def entry_file(self, batch: int) -> Path:
+        return self._file("entry", batch)
+
+    def _read(self, name: str, batch: int) -> mx.array:
+        value = mx.load(self._file(name, batch))["value"]
+        mx.eval(value)
+        return value
+
+    def _file(self, name: str, batch: int) -> Path:
+        return self.folder / f"{name}-{batch}.safetensors"

@@ -1,0 +1,59 @@
+"""A checkpoint that a job reads: checked once, opened for each pass."""
+
+import functools
+import statistics
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from ..model.network import Network
+from . import loader, polar_format, source
+
+
+class Checkpoint:
+    def __init__(
+        self, name: str | Path, revision: str | None = None, trust_remote_code: bool = False
+    ):
+        self.name, self.trust_remote_code = str(name), trust_remote_code
+        source.read_config(source.locate(name, revision, weights=False), trust_remote_code)
+        self.folder = source.locate(name, revision)
+        model, self.config = loader.open_model(self.folder, trust_remote_code)
+        polar_format.verify(self.folder, self.config)
+        self.outline = Network(model)
+        """A network that is never run: it gives paths and shapes."""
+
+    def model(self) -> nn.Module:
+        """A new lazy model, as mlx-lm loads it."""
+        return loader.open_model(self.folder, self.trust_remote_code)[0]
+
+    def network(self) -> Network:
+        return Network(self.model())
+
+    @functools.cached_property
+    def tokenizer(self) -> TokenizerWrapper:
+        return loader.open_tokenizer(self.folder, self.trust_remote_code)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the weight files."""
+        return sum(file.stat().st_size for file in self.folder.glob(polar_format.SHARDS))
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        """The type of most of its floats, Polar's own aside."""
+        own = (".norms", ".channel_scales") if "polar" in self.config else ()
+        types = [dtype for name, dtype in self.outline.dtypes.items() if not name.endswith(own)]
+        return statistics.mode([t for t in types if mx.issubdtype(t, mx.floating)] or [mx.float16])
+
+    @property
+    def sees(self) -> bool:
+        """Whether mlx-lm keeps this model's vision tower."""
+        return any("vision_tower" in path for path in self.outline.modules)
+
+    @property
+    def identity(self) -> list:
+        """Changes whenever one of its files does."""
+        stats = {file.name: file.stat() for file in sorted(self.folder.iterdir()) if file.is_file()}
+        return [str(self.folder.resolve()), [(n, s.st_size, s.st_mtime_ns) for n, s in stats.items()]]

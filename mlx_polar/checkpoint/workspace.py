@@ -1,0 +1,129 @@
+"""The hidden folder in which a conversion grows, until one rename makes it the output."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import mlx.core as mx
+
+from ..errors import PolarError
+from ..progress import gigabytes
+from ..quant.chunks import Tensors
+
+
+class Workspace:
+    """Named sets of tensors, each there whole or not at all."""
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+
+    def file(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"
+
+    def has(self, name: str) -> bool:
+        return self.file(name).exists()
+
+    def load(self, name: str) -> Tensors:
+        return mx.load(self.file(name))
+
+    def save(self, name: str, tensors: Tensors) -> None:
+        draft = self.file("draft")
+        mx.save_safetensors(draft, tensors)
+        _flush(draft)
+        draft.replace(self.file(name))
+
+    def staging(self) -> Path:
+        """An empty folder in which to assemble the checkpoint."""
+        shutil.rmtree(folder := self.folder / "staging", ignore_errors=True)
+        folder.mkdir()
+        return folder
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder)
+
+
+def check_output(path: str | Path) -> Path:
+    """The output's real path, if nothing would be lost by writing there."""
+    out = Path(path).expanduser().resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise PolarError(f"{path} already exists. Choose another --mlx-path, or remove it.")
+    if out.is_mount():
+        raise PolarError(f"{path} is a mount point. Give --mlx-path a new folder inside it.")
+    parent = _existing_parent(out)
+    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+        raise PolarError(f"Cannot write {path}: {parent} is not a folder that you may write in.")
+    return out
+
+
+def check_disk(path: Path, needed: float, advice: str) -> None:
+    free = shutil.disk_usage(_existing_parent(path)).free
+    if needed > free:
+        raise PolarError(
+            f"This needs about {gigabytes(needed)} of disk at {path}, and {gigabytes(free)} is "
+            f"free. Free some space, or {advice}."
+        )
+
+
+def work_root(out: Path, rank: int = 0) -> Path:
+    return out.with_name(f".{out.name}{f'.rank{rank}' if rank else ''}.partial")
+
+
+@contextlib.contextmanager
+def workspace(out: Path, identity: object, rank: int) -> Iterator[Workspace]:
+    """Lock the output, and open the work that has exactly this `identity`, if any was left.
+
+    Success deletes all work for the output. Anything else keeps what can be resumed.
+    """
+    root = work_root(out, rank)
+    folder = root / hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()[:16]
+    root.mkdir(parents=True, exist_ok=True)
+    lock = os.open(root, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise PolarError(f"Another conversion is writing {out}.") from None
+        try:
+            check_output(out)
+            folder.mkdir(exist_ok=True)
+            yield Workspace(folder)
+            shutil.rmtree(root)
+        except (OSError, RuntimeError) as error:
+            # MLX reports a failed write as a RuntimeError.
+            if isinstance(error, RuntimeError) and not str(error).startswith(("[write", "[save")):
+                raise
+            raise PolarError(
+                f"Could not write in {root} ({error}). If the disk is full, free some space: "
+                "the same command goes on where this one stopped."
+            ) from error
+        finally:
+            for empty in (folder, root):
+                with contextlib.suppress(OSError):
+                    empty.rmdir()
+    finally:
+        os.close(lock)
+
+
+def publish(staging: Path, out: Path) -> None:
+    """Renaming fails rather than replace anything but an empty folder."""
+    for file in staging.rglob("*"):
+        _flush(file)
+    check_output(out)
+    staging.rename(out)
+
+
+def _existing_parent(path: Path) -> Path:
+    return next(parent for parent in path.resolve().parents if parent.exists())
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,103 @@
+"""Assemble a checkpoint's folder: shards, index, config and the source's own files."""
+
+import dataclasses
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import mlx.core as mx
+from mlx_lm.utils import save_config
+
+from ..quant.basis import Basis
+from ..quant.chunks import Tensors
+from ..quant.grids import Grid
+from . import polar_format
+from .checkpoint import Checkpoint
+
+SHARD_BYTES = 10**9
+"""A shard is in memory while it is written."""
+BASIS_FILE = "stream.basis"
+# Named one by one, so that a user's notes or data in the source's folder are never published.
+_COPIED = [
+    *("tokenizer*.json", "tokenizer*.model*", "vocab.json", "vocab.txt", "merges.txt", "*.model"),
+    *("special_tokens_map.json", "added_tokens.json", "tekken.json", "*.tiktoken"),
+    *("chat_template.*", "additional_chat_templates/*.jinja", "generation_config.json"),
+    *("LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
+]
+
+
+def write_shards(folder: Path, parts: list[Path], parameters: int) -> None:
+    """Merge the parts into shards, and index them."""
+    shards: list[list[Path]] = []
+    for part in parts:
+        if not shards or sum(p.stat().st_size for p in [*shards[-1], part]) > SHARD_BYTES:
+            shards.append([])
+        shards[-1].append(part)
+    places, size = {}, 0
+    for number, members in enumerate(shards, 1):
+        count = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+        name = f"model{count}.safetensors"
+        tensors: Tensors = dict(sorted(item for part in members for item in mx.load(part).items()))
+        mx.save_safetensors(folder / name, tensors, {"format": "mlx"})
+        places |= dict.fromkeys(tensors, name)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    metadata = {"total_size": size, "total_parameters": parameters}
+    index = {"metadata": metadata, "weight_map": dict(sorted(places.items()))}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=4))
+
+
+def write_config(
+    folder: Path, source: Checkpoint, format: str, plan: Mapping[str, Grid], dtype: mx.Dtype
+) -> None:
+    """The source's config, with the output's layout in place of its own. Shards come first."""
+    config = _with_dtype(polar_format.undescribe(source.config), str(dtype).rpartition(".")[2])
+    layouts = {path: {"group_size": g.group_size, "bits": g.bits} for path, g in plan.items()}
+    if format == "polar":
+        names = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+        scaled = {p: v | {"channel_scales": f"{p}.channel_scales" in names} for p, v in layouts.items()}
+        config = polar_format.describe(config, scaled)
+        config["polar"]["checksums"] = polar_format.checksums(folder)
+        (folder / polar_format.MODEL_FILE_NAME).write_text(polar_format.MODEL_FILE_TEXT)
+    elif format == "affine":
+        layouts = {path: layout | {"mode": "affine"} for path, layout in layouts.items()}
+        every = list(layouts.values())
+        common = max(every, key=every.count)
+        config["quantization"] = common | {p: v for p, v in layouts.items() if v != common}
+    save_config(config, folder / "config.json", keep_vision_config=source.sees)
+
+
+def copy_files(folder: Path, source: Checkpoint) -> None:
+    """The tokenizer, templates and licence, byte for byte, and any code that was trusted."""
+    for pattern in _COPIED + ["*.py"] * source.trust_remote_code:
+        for file in source.folder.glob(pattern):
+            if file.is_file() and file.name != polar_format.MODEL_FILE_NAME:
+                copy = folder / file.relative_to(source.folder)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy)
+
+
+def write_bases(folder: Path, bases: list[Basis]) -> None:
+    """Record how the residual stream was rotated. Only `drift` reads this."""
+    if bases:
+        fields = [field.name for field in dataclasses.fields(Basis)]
+        arrays = {f"{i}.{name}": getattr(b, name) for i, b in enumerate(bases) for name in fields}
+        # Not named *.safetensors, as some loaders take every such file for weights.
+        with (folder / BASIS_FILE).open("wb") as file:
+            mx.save_safetensors(file, arrays)
+
+
+def read_bases(folder: Path) -> list[Basis]:
+    """The rotations that a checkpoint's stream has had, the first first."""
+    if not (folder / BASIS_FILE).exists():
+        return []
+    arrays = mx.load(folder / BASIS_FILE, format="safetensors")
+    fields = [field.name for field in dataclasses.fields(Basis)]
+    count = len(arrays) // len(fields)
+    return [Basis(*(arrays[f"{i}.{name}"] for name in fields)) for i in range(count)]
+
+
+def _with_dtype(config: dict, dtype: str) -> dict:
+    config = config | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
+    text = config.get("text_config")
+    return config | ({"text_config": _with_dtype(text, dtype)} if text else {})

@@ -1,0 +1,51 @@
+"""Judge a finished checkpoint as mlx-lm reloads it. A broken one is an error."""
+
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from ..calibration.sequential import relative_error
+from ..checkpoint.checkpoint import Checkpoint
+from ..errors import PolarError
+from ..model.blocks import stream_of
+from ..model.scoring import score
+from ..quant.chunks import Tensors
+from .conversion import Conversion
+
+
+def reload(job: Conversion, folder: Path) -> Checkpoint:
+    """Load the checkpoint, and make sure that loading changes nothing and that it can run."""
+    result = Checkpoint(folder, trust_remote_code=job.source.trust_remote_code)
+    written: Tensors = {}
+    for part in job.parts:
+        written |= {name: x for name, x in job.work.load(part).items() if x.ndim <= 1}
+    for name in written.keys() & result.outline.parameters().keys():
+        if not mx.array_equal(result.outline.tensor(name), written[name]):
+            raise _broken(f"mlx-lm changes {name} each time it loads this type of model")
+    try:
+        result.model()(mx.zeros((1, 2), mx.int32))  # Lazy: this checks shapes and reads nothing.
+    except (ValueError, AttributeError, KeyError) as error:
+        raise _broken(f"mlx-lm cannot run a quantized {result.outline.name} ({error})") from error
+    return result
+
+
+def compare(
+    job: Conversion, result: Checkpoint, tokens: mx.array, streams: list[mx.array]
+) -> dict[str, float]:
+    """KL and top-1 agreement on held-back tokens, whose first row `streams` carried."""
+    states = []
+    result.network().forward(tokens[:1], lambda index, out: states.__setitem__(slice(None), [out]))
+    clean, drifted = streams
+    found, expected = relative_error(stream_of(states[0]), clean), relative_error(drifted, clean)
+    if not found <= 2 * expected + 0.02:
+        raise _broken(f"its last block is {found:.0%} off, where calibration saw {expected:.0%}")
+    [scores] = score([result.network], job.source.network, tokens)
+    kl = float(scores.kl.mean())
+    if not np.isfinite(kl) or kl > max(scores.blind_kl.mean(), 1):
+        raise _broken(f"its KL of {kl:.3g} is no better than a blind guess. Give it more bits")
+    return {"kl": kl, "top1": float(scores.top1.mean()), "tokens": scores.kl.size}
+
+
+def _broken(reason: str) -> PolarError:
+    return PolarError(f"The result is broken, so nothing was written: {reason}.")

@@ -1,0 +1,54 @@
+"""Fold a channel scale into the module that produces the channel."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Channel j of a stage's input is proportional to output `rows[j]` of `producer`."""
+
+    producer: str
+    rows: mx.array
+    width: int
+    """The number of the producer's outputs."""
+    offset: float | None
+    """A norm multiplies by `offset` + weight. None for a linear layer."""
+
+    def pool(self, values: mx.array) -> mx.array:
+        """Average values (n,) over the channels that share a row, as query heads share values."""
+        return self.per_row(values)[self.rows]
+
+    def per_row(self, values: mx.array) -> mx.array:
+        """Values (n,) by channel to their mean by row (width,), and 1 for rows outside the fold."""
+        order = mx.argsort(self.rows)
+        sharing = (self.rows == self.rows[0]).sum().item()
+        result = mx.ones(self.width)
+        result[self.rows[order][::sharing]] = values[order].reshape(-1, sharing).mean(-1)
+        return result
+
+    def storable(
+        self, scales: mx.array, tensors: Mapping[str, mx.array], dtype: mx.Dtype
+    ) -> mx.array:
+        """The scales nearest to `scales` (n,) after which a norm's weight fits `dtype` exactly."""
+        if self.offset is None:
+            return scales
+        gain = tensors[f"{self.producer}.weight"] + self.offset
+        stored = (gain / self.per_row(scales) - self.offset).astype(dtype).astype(mx.float32)
+        exact = (gain / (stored + self.offset))[self.rows]
+        # A gain at or near zero, or past the range of the type, stays as it is.
+        return mx.where(mx.abs(exact / scales - 1) < 0.5, exact, 1.0)
+
+    def apply(self, scales: mx.array, tensors: Mapping[str, mx.array]) -> dict[str, mx.array]:
+        """The producer's tensors that change when its channels are divided by `scales` (n,)."""
+        divisor, changed = self.per_row(scales), {}
+        for name in ("weight", "scales", "biases", "bias"):
+            key = f"{self.producer}.{name}"
+            if key not in tensors or tensors[key].dtype == mx.uint32:
+                continue
+            offset = (self.offset or 0.0) if name == "weight" else 0.0
+            value = tensors[key].astype(mx.float32) + offset
+            changed[key] = ((value.T / divisor).T - offset).astype(tensors[key].dtype)
+        return changed

@@ -1,0 +1,118 @@
+"""One float32 view of every kind of quantizable layer, however its weight is stored."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
+
+from ..quant import polar
+from ..quant.chunks import ALL, Reader, join, remembered, runs
+from . import polar_layers
+
+_KINDS = {
+    stored: kinds[0]
+    for kinds in [
+        (nn.Linear, nn.QuantizedLinear, polar_layers.PolarLinear),
+        (nn.Embedding, nn.QuantizedEmbedding, polar_layers.PolarEmbedding),
+        (SwitchLinear, QuantizedSwitchLinear, polar_layers.PolarSwitchLinear),
+        (MultiLinear, QuantizedMultiLinear, polar_layers.PolarMultiLinear),
+    ]
+    for stored in kinds
+}
+
+
+def is_layer(module: nn.Module) -> bool:
+    """A subclass may compute something else, so only the exact classes count."""
+    return type(module) in _KINDS
+
+
+class Layer(nn.Module):
+    """Stands in for a layer. Its weight is behind `read`; its only parameter is its bias."""
+
+    def __init__(self, stored: nn.Module):
+        super().__init__()
+        self.kind = _KINDS[type(stored)]
+        self.read = _reader(stored)
+        self._stored: Callable[[], Any] | None = stored.parameters
+        self.shape: tuple[int, ...] = self.read(ALL).shape
+        if "bias" in stored:
+            self.bias = stored.bias
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def weight(self) -> mx.array:
+        return self.read(ALL)
+
+    @property
+    def is_embedding(self) -> bool:
+        return self.kind is nn.Embedding
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether it is a stack of experts, called with the index of each input's expert."""
+        return self.kind is SwitchLinear
+
+    @property
+    def is_per_head(self) -> bool:
+        return self.kind is MultiLinear
+
+    def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        if self.is_embedding:
+            return self.read(x)
+        plain = nn.Module()
+        plain.weight = self.weight
+        if "bias" in self:
+            plain.bias = self.bias
+        return self.kind.__call__(plain, x, *args, **kwargs)
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        return x @ self.weight.T
+
+    def project(self, x: mx.array) -> mx.array:
+        """The layer as a head, (..., n) to (..., rows), evaluated a run of rows at a time."""
+        y = join(({"y": x @ self.read(rows).T} for rows in runs(self.shape, 2**26)), -1)["y"]
+        return y + self.bias if "bias" in self else y
+
+    def pull(self, gradient: mx.array) -> mx.array:
+        """The gradient (..., rows) of `project`'s output, taken back to its input."""
+        total = mx.zeros(self.shape[-1])
+        for rows in runs(self.shape, 2**26):
+            total = total + gradient[..., rows] @ self.read(rows)
+            mx.eval(total)
+        return total
+
+    def load(self, remember: bool = True) -> None:
+        """Read the stored tensors. A run of calls is quicker if it remembers their floats."""
+        if self._stored is not None:
+            mx.eval(self._stored())
+            self.read = remembered(self.read, self.shape) if remember else self.read
+            self._stored = None
+
+    def release(self) -> None:
+        """Let the weight go. Graphs can still be built through the layer, on zeros."""
+        self.read = mx.broadcast_to(mx.array(0.0), self.shape).__getitem__
+        self._stored = None
+
+
+def _reader(stored: nn.Module) -> Reader:
+    def read(index: slice | mx.array) -> mx.array:
+        weight = stored.weight[index]
+        if isinstance(stored, polar_layers.PolarLayer):
+            norms, scales = stored.norms[index], stored.get("channel_scales")
+            return polar.dequantize(weight, norms, stored.group_size, stored.bits, scales)
+        if "scales" not in stored:
+            return weight.astype(mx.float32)
+        layout = {"group_size": stored.group_size, "bits": stored.bits, "mode": stored.mode}
+        if stored.mode != "affine":
+            return mx.dequantize(weight, stored.scales[index], **layout, dtype=mx.float32)
+        scales, biases = (stored[name][index].astype(mx.float32) for name in ("scales", "biases"))
+        return mx.dequantize(weight, scales, biases, **layout)
+
+    return read

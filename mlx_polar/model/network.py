@@ -1,0 +1,210 @@
+"""Any mlx-lm model as blocks and layers, run in float32 with one block in memory at a time."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_map, tree_unflatten
+
+from ..errors import PolarError
+from ..quant.chunks import Reader, Tensors, runs
+from .cpu import quick_kernels
+from .intercept import intercept
+from .layers import Layer, is_layer
+
+PASS_TOKENS = 8192
+"""Tokens in one `forward`, which reads every weight from disk."""
+
+
+class Network:
+    """Takes over a lazily loaded model. Weights are read on first use and dropped by `release`.
+
+    A released weight is gone, so each pass over the model opens a new `Network`.
+    """
+
+    def __init__(self, model: nn.Module):
+        self.model = model
+        self.name = getattr(model, "model_type", type(model).__module__.rpartition(".")[2])
+        stored = {path: m for path, m in model.named_modules() if is_layer(m)}
+        rule = getattr(model, "quant_predicate", None) or (lambda path, module: True)
+        self.rules = {path: rule(path, module) for path, module in stored.items()}
+        """What the model wants for each layer: True, False, or its own bits and group size."""
+        self.dtypes = {name: p.dtype for name, p in tree_flatten(model.parameters())}
+        """As stored."""
+        self.layers = {path: Layer(stored[path]) for path in sorted(stored)}
+        self.modules: dict[str, nn.Module] = dict(model.named_modules()) | self.layers
+        for path, layer in self.layers.items():
+            parent, _, name = path.rpartition(".")
+            holder = functools.reduce(_child, parent.split("."), model) if parent else model
+            holder[int(name) if isinstance(holder, list) else name] = layer
+        model.set_dtype(mx.float32)
+        paths = {id(module): path for path, module in self.modules.items()}
+        self.blocks = [paths[id(block)] for block in model.layers]
+        prefixes = tuple(f"{block}." for block in self.blocks)
+        self.outer = [path for path in self.layers if not path.startswith(prefixes)]
+        self.outside = [name for name in self.parameters() if not name.startswith(prefixes)]
+        """The tensors outside the blocks, apart from the weights of the `outer` layers."""
+        self.head = ""
+        """The path of the layer that makes the logits, known after `forward`."""
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The number of weights."""
+        others = sum(p.size for p in self.parameters().values())
+        return others + sum(layer.size for layer in self.layers.values())
+
+    def layers_in(self, block: str) -> list[str]:
+        return sorted(path for path in self.modules_in(block) if path in self.layers)
+
+    def modules_in(self, block: str) -> dict[str, nn.Module]:
+        named = self.modules[block].named_modules()
+        return {f"{block}.{name}": module for name, module in named if name}
+
+    def parameters(self, path: str = "") -> Tensors:
+        """Every tensor under a module but the layers' weights, by full name."""
+        prefix = path and f"{path}."
+        return {prefix + name: p for name, p in tree_flatten(self.modules[path].parameters())}
+
+    def tensors_in(self, block: str) -> list[str]:
+        """The names of a block's layers and other tensors."""
+        return [*self.layers_in(block), *self.parameters(block)]
+
+    def tensor(self, name: str) -> mx.array:
+        return functools.reduce(_child, name.split("."), self.model)
+
+    def stored_dtype(self, name: str, dtype: mx.Dtype) -> mx.Dtype:
+        """A tensor's type in a checkpoint of `dtype`. A model can ask to keep some as they are."""
+        casts = getattr(self.model, "cast_predicate", None) or (lambda name: True)
+        own = self.dtypes[name]
+        return dtype if mx.issubdtype(own, mx.floating) and casts(name) else own
+
+    def update(self, tensors: Tensors) -> None:
+        if tensors:
+            self.model.update(tree_unflatten(list(tensors.items())))
+
+    def load(self, path: str) -> None:
+        """Read a module's weights now: a GPU command that waits for the disk is killed."""
+        mx.eval(self.parameters(path))
+        for layer in self._layers_at(path):
+            self.layers[layer].load()
+
+    def release(self, path: str, parameters: bool = True) -> None:
+        """Let go of a module's layers' weights, and of its other tensors unless told not to."""
+        if parameters:
+            module = self.modules[path]
+            module.update(tree_map(mx.zeros_like, module.parameters()))
+        for layer in self._layers_at(path):
+            self.layers[layer].release()
+
+    def release_entry(self, entry: Tensors, but: str = "") -> set[str]:
+        """Release the layers that made a `Past.entry`, and give their paths."""
+        paths = {key.partition("#")[0] for key in entry}
+        for path in paths - {but}:
+            self.release(path, parameters=False)
+        return paths
+
+    def check_finite(self, names: Iterable[str]) -> None:
+        """Refuse a NaN or an infinity in the named layers and tensors."""
+        for name in names:
+            if name in self.layers:
+                for rows in runs(self.layers[name].shape):
+                    check_finite({f"{name}.weight": self.layers[name].read(rows)})
+            else:
+                check_finite({name: self.tensor(name)})
+
+    @contextlib.contextmanager
+    def using(self, weights: Mapping[str, Reader]) -> Iterator[None]:
+        """Build graphs with other weights in some layers."""
+        own = {path: self.layers[path].read for path in weights}
+        try:
+            for path, read in weights.items():
+                self.layers[path].read = read
+            yield
+        finally:
+            for path, read in own.items():
+                self.layers[path].read = read
+
+    def forward(
+        self, tokens: mx.array, on_block: Callable[[int, Any], None] = lambda index, output: None
+    ) -> mx.array:
+        """The model's own pass, tokens (batch, length) to the head's input (batch, length, n).
+
+        It releases every weight but the head's.
+        """
+        calls: list[tuple[str, mx.array]] = []
+        visits: list[str] = []
+
+        def outer(path: str, call: Callable, x: mx.array, *args: Any) -> mx.array:
+            calls.append((path, x))
+            if not visits:
+                self.load(path)
+            return call(x, *args)
+
+        def block(index: int, call: Callable, *args: Any, **kwargs: Any) -> Any:
+            path = self.blocks[index]
+            if path in visits:
+                raise PolarError(f"{self.name} runs a block twice, which is not supported.")
+            visits.append(path)
+            self.load(path)
+            output = call(*args, **kwargs)
+            mx.eval(arrays_in(output))
+            on_block(index, output)
+            self.release(path)
+            return output
+
+        handlers = [(self.layers[p], functools.partial(outer, p)) for p in self.outer]
+        handlers += [
+            (self.modules[p], functools.partial(block, i)) for i, p in enumerate(self.blocks)
+        ]
+        with intercept(handlers), quick_kernels():
+            logits = self.model(tokens)
+        self.head, hidden = calls[-1]
+        if hidden.ndim != 3 or self.layers[self.head].shape[0] != logits.shape[-1]:
+            raise PolarError(f"{self.name} has no plain output layer, which is not supported.")
+        mx.eval(hidden)
+        for path in set(self.outer) - {self.head}:
+            self.release(path)
+        return hidden
+
+    def finish(self, raw: mx.array) -> mx.array:
+        """What the model does to its head's output (tokens, vocabulary): a scale or a cap."""
+
+        def head(call: Callable, x: mx.array) -> mx.array:
+            return raw[None] if x.ndim == 3 else call(x)
+
+        # MLX is lazy, so the pass up to the head is never computed.
+        with intercept([(self.layers[self.head], head)]):
+            return self.model(mx.zeros((1, 1), mx.int32))[0]
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        """The head's input (tokens, n) to logits (tokens, vocabulary)."""
+        self.load(self.head)
+        return self.finish(self.layers[self.head].project(hidden))
+
+    def _layers_at(self, path: str) -> list[str]:
+        return [path] if path in self.layers else self.layers_in(path)
+
+
+def batches(tokens: mx.array, limit: int) -> list[mx.array]:
+    """Split samples (count, length) into batches of up to `limit` tokens, or of one sample."""
+    step = max(1, limit // tokens.shape[1])
+    return [tokens[start : start + step] for start in range(0, len(tokens), step)]
+
+
+def check_finite(tensors: Tensors, advice: str = ". The model is damaged") -> None:
+    for name, tensor in tensors.items():
+        # Zero times anything but a finite number is NaN, and this is quicker than `isfinite`.
+        if mx.isnan((tensor * 0).sum()):
+            raise PolarError(f"{name} holds a NaN or an infinity{advice}.")
+
+
+def arrays_in(tree: Any) -> list[mx.array]:
+    """The arrays in a block's arguments or output. The first is the residual stream."""
+    return [leaf for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array)]
+
+
+def _child(holder: Any, name: str) -> Any:
+    return holder[int(name) if isinstance(holder, list) else name]

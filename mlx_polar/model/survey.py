@@ -1,0 +1,108 @@
+"""Short passes that learn a model's wiring and prove that it can run a block at a time."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from ..errors import PolarError
+from .blocks import Past, enter, refill, run_block, stream_of
+from .intercept import intercept
+from .network import Network, arrays_in
+from .rotation import Rotation, find_rotation
+from .wiring import Call, Probe, Stage, agree
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What calibration needs to know of a model."""
+
+    head: str
+    outputs: list[Any]
+    """A specimen of each block's output."""
+    stages: list[list[Stage]]
+    """By block. A last list, for what follows the blocks, holds the head unless it is tied."""
+    rotation: Rotation | None
+    peak: float
+    """The largest activation seen."""
+
+    @property
+    def width(self) -> int:
+        return stream_of(self.outputs[0]).shape[-1]
+
+
+def survey(open_network: Callable[[], Network], tokens: mx.array) -> Survey:
+    """Probe a model with a few tokens (batch, length), or refuse it by name."""
+    head, outputs, hidden = _run_whole(open_network, tokens)
+    network = open_network()
+
+    def output(index: int) -> Any:
+        """Older blocks answer with the latest stream, as they will during calibration."""
+        return refill(outputs[index], [latest, *arrays_in(outputs[index])[1:]])
+
+    past = Past(tokens, enter(network, tokens), output)
+    mx.eval(past.entry)
+    entered = network.release_entry(past.entry, but=head)
+    refusal = PolarError(
+        f"{network.name} passes state between its blocks in a way that calibration cannot "
+        "follow. Use --method rtn or --method polarquant."
+    )
+    known: dict[tuple, tuple[str, list[Stage]]] = {}
+    wiring: list[list[Stage]] = []
+    calls: list[list[Call]] = []
+    for index, path in enumerate(network.blocks):
+        network.load(path)
+        run = functools.partial(run_block, network, index, past)
+        probe = Probe(network, network.modules_in(path), run)
+        if not all(map(agree, arrays_in(probe.output), arrays_in(outputs[index]))):
+            raise refusal
+        # Blocks of one build are probed once, but every block's folds are put to the test.
+        build = tuple((call.path.removeprefix(path), call.input.shape) for call in probe.calls)
+        first, stages = known.get(build, (path, []))
+        stages = [stage.moved(first, path) for stage in stages]
+        if not stages or not probe.holds(stages):
+            stages = probe.stages()
+            known[build] = path, stages
+        wiring.append(stages)
+        calls.append(probe.calls)
+        latest = copy.copy(stream_of(probe.output))
+        network.release(path, parameters=False)
+
+    # With the head as the identity, the rest of the model can be probed without its logits.
+    inner = tuple(f"{path}." for path in network.blocks)
+    rest = {p: m for p, m in network.modules.items() if p and not f"{p}.".startswith(inner)}
+    rest = {p: m for p, m in rest.items() if p == head or p not in entered}
+    with intercept([(network.layers[head], lambda call, x: x)]):
+        run = functools.partial(run_block, network, len(network.blocks), past)
+        probe = Probe(network, rest, run)
+        wiring.append([Stage((head,), fold=s.fold) for s in probe.stages() if head in s.layers])
+    if not agree(probe.calls[-1].input, hidden):
+        raise refusal
+    calls.append(probe.calls)
+    values = arrays_in([(call.input, call.output) for block in calls for call in block] + outputs)
+    peak = mx.stack([mx.abs(x).max().astype(mx.float32) for x in values]).max().item()
+    return Survey(head, outputs, wiring, find_rotation(network, entered, head, calls), peak)
+
+
+def _run_whole(
+    open_network: Callable[[], Network], tokens: mx.array
+) -> tuple[str, list[Any], mx.array]:
+    """Check every weight, and give the head's path, each block's output and the head's input."""
+    network = open_network()
+    network.check_finite(network.outside)
+    for path in network.outer:
+        network.check_finite([path])
+        network.release(path)
+    network, outputs = open_network(), []
+
+    def keep(index: int, output: Any) -> None:
+        network.check_finite(network.tensors_in(network.blocks[index]))
+        outputs.append(refill(output, arrays_in(output)))
+
+    hidden = network.forward(tokens, keep)
+    if not mx.isfinite(hidden).all():
+        raise PolarError(f"This {network.name} model's activations are not finite.")
+    return network.head, outputs, hidden

@@ -1,0 +1,192 @@
+"""Find how a block is wired by probing it, so that no architecture needs a table."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .blocks import Run, stream_of
+from .folds import Fold
+from .intercept import Handler, intercept
+from .network import Network, arrays_in
+
+TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The layers that read one input."""
+
+    layers: tuple[str, ...]
+    gain: float = 0.0
+    """If the stage is one layer whose output is added to the residual stream, the factor on it."""
+    fold: Fold | None = None
+
+    def moved(self, old: str, new: str) -> "Stage":
+        """The same stage in another block."""
+        fold = self.fold and dataclasses.replace(
+            self.fold, producer=new + self.fold.producer.removeprefix(old)
+        )
+        return Stage(tuple(new + path.removeprefix(old) for path in self.layers), self.gain, fold)
+
+
+@dataclass(frozen=True)
+class Call:
+    path: str
+    input: mx.array
+    output: Any
+
+
+def silence(call: Callable, *args: Any, **kwargs: Any) -> mx.array:
+    """A handler that gives zeros, so that nothing which only feeds the layer is computed."""
+    return mx.zeros(call(*args, **kwargs).shape)
+
+
+def agree(found: mx.array, expected: mx.array, size: mx.array | None = None) -> bool:
+    """Whether two arrays are equal, token by token, up to float32's noise on `size`."""
+    if found.shape != expected.shape:
+        return False
+    found, expected = mx.atleast_1d(found.astype(mx.float32), expected.astype(mx.float32))
+    norm = functools.partial(mx.linalg.norm, axis=-1)
+    allowed = TOLERANCE * norm(expected if size is None else size) + 1e-6 * norm(expected)
+    return bool((norm(found - expected) <= allowed).all())
+
+
+class Probe:
+    """Experiments on one block, which `run` calls on a few tokens."""
+
+    def __init__(self, network: Network, modules: dict[str, nn.Module], run: Run):
+        self.network, self.run = network, run
+        self.modules = {path: m for path, m in modules.items() if _has_weight(network, path, m)}
+        self.calls: list[Call] = []
+        self.output = self._with(
+            {path: functools.partial(self._record, path) for path in self.modules}
+        )
+        mx.eval(arrays_in(self.output), [(call.input, call.output) for call in self.calls])
+
+    def stages(self) -> list[Stage]:
+        """The block's stages in order. A layer that is not called exactly once is in none."""
+        paths = [call.path for call in self.calls]
+        groups: list[list[Call]] = []
+        for call in self.calls:
+            layer = self.network.layers.get(call.path)
+            if layer is None or layer.is_embedding or layer.is_per_head:
+                continue
+            if paths.count(call.path) == 1:
+                same = (g for g in groups if self._same_input(g[0], call))
+                if (group := next(same, None)) is None:
+                    groups.append(group := [])
+                group.append(call)
+        stages: list[Stage] = []
+        for position, group in enumerate(groups):
+            later = [call.path for rest in groups[position + 1 :] for call in rest]
+            stage = Stage(tuple(call.path for call in group), self._gain(group, later))
+            trials = (dataclasses.replace(stage, fold=fold) for fold in self._folds(group[0]))
+            stages.append(next((s for s in trials if self.holds([*stages, s])), stage))
+        return stages
+
+    def holds(self, stages: Iterable[Stage]) -> bool:
+        """Whether the block computes the same after random scales go through the stages' folds."""
+        handlers: dict[str, Handler] = {}
+        tensors = {}
+        folds = [(stage, stage.fold) for stage in stages if stage.fold]
+        for _, fold in folds:
+            tensors |= self.network.parameters(fold.producer)
+            if fold.producer in self.network.layers:
+                tensors[f"{fold.producer}.weight"] = self.network.layers[fold.producer].weight
+        own = dict(tensors)
+        for stage, fold in folds:
+            scales = fold.pool(2 ** _noise(fold.rows.shape))
+            tensors |= fold.apply(scales, tensors)
+            for path in stage.layers:
+                handlers[path] = lambda call, x, scales=scales: call(x * scales)
+        weights = {
+            path: tensors.pop(f"{path}.weight").__getitem__
+            for path in self.network.layers.keys() & {fold.producer for _, fold in folds}
+        }
+        try:
+            self.network.update(tensors)
+            with self.network.using(weights):
+                output = self._with(handlers)
+        finally:
+            self.network.update({name: own[name] for name in tensors})
+        return all(map(agree, arrays_in(output), arrays_in(self.output)))
+
+    def _with(self, handlers: dict[str, Handler]) -> Any:
+        with intercept((self.modules[path], handler) for path, handler in handlers.items()):
+            return self.run()
+
+    def _record(self, path: str, call: Callable, *args: Any, **kwargs: Any) -> Any:
+        x = copy.copy(arrays_in((args, kwargs))[0])
+        output = call(*args, **kwargs)
+        self.calls.append(Call(path, x, copy.copy(output)))
+        return output
+
+    def _same_input(self, one: Call, other: Call) -> bool:
+        first, second = (self.network.layers[call.path] for call in (one, other))
+        alike = first.shape[:-2] == second.shape[:-2]
+        return alike and bool(mx.array_equal(one.input, other.input))
+
+    def _gain(self, group: list[Call], later: list[str]) -> float:
+        """Nudge the layer's output with the later layers silent, and see if the stream follows."""
+        call = group[0]
+        if len(group) > 1 or call.output.shape != stream_of(self.output).shape:
+            return 0.0
+        quiet: dict[str, Handler] = dict.fromkeys(later, silence)
+        base = stream_of(self._with(quiet))
+        nudge = _noise(base.shape) * base.square().mean(-1, keepdims=True).sqrt()
+        moved = stream_of(self._with(quiet | {call.path: lambda *_: call.output + nudge})) - base
+        gain = ((moved * nudge).sum() / nudge.square().sum()).item()
+        return gain if abs(gain) > 0.01 and agree(moved, gain * nudge) else 0.0
+
+    def _folds(self, reader: Call) -> Iterator[Fold]:
+        """Mark each earlier module's outputs with distinct factors, and look for them in turn."""
+        if self.network.layers[reader.path].is_routed:
+            return
+        x = reader.input.reshape(-1, reader.input.shape[-1])
+        before = self.calls[: [call.path for call in self.calls].index(reader.path)]
+        for call in reversed(before):
+            linear = call.path in self.network.layers
+            if not isinstance(call.output, mx.array) or not call.output.ndim:
+                continue
+            width = call.output.shape[-1]
+            if self.modules[call.path].weight.shape[: 1 + (not linear)] != (width,):
+                continue
+            for count in _spans(width, x.shape[-1], linear):
+                marks = 1 + mx.maximum(mx.arange(count - width, count) + 1, 0) / count
+                seen = self._input_when(reader.path, call.path, call.output * marks)
+                factor = (seen.reshape(x.shape) * x).sum(0) / x.square().sum(0)
+                rows = mx.round((factor - 1) * count - 1).astype(mx.int32) + width - count
+                wanted = mx.repeat(mx.arange(width - count, width), x.shape[-1] // count)
+                if mx.array_equal(mx.sort(rows), wanted):
+                    offsets = [None] if linear else [0.0, 1.0]
+                    yield from (Fold(call.path, rows, width, offset) for offset in offsets)
+
+    def _input_when(self, reader: str, producer: str, output: mx.array) -> mx.array:
+        seen = []
+
+        def watch(call: Callable, x: mx.array) -> mx.array:
+            seen.append(copy.copy(x))
+            return call(x)
+
+        self._with({producer: lambda *args, **kwargs: output, reader: watch})
+        return seen[0]
+
+
+def _has_weight(network: Network, path: str, module: nn.Module) -> bool:
+    return path in network.layers or isinstance(module.get("weight"), mx.array)
+
+
+def _spans(width: int, channels: int, linear: bool) -> list[int]:
+    """How many of a producer's last outputs may feed the channels: all, or a fused layer's part."""
+    counts = [width, width // 2, (width - channels) // 2] if linear else [width]
+    return [count for count in counts if count > 0 and channels % count == 0]
+
+
+def _noise(shape: tuple[int, ...]) -> mx.array:
+    return mx.random.uniform(-1, 1, shape, key=mx.random.key(0))

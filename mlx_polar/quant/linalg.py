@@ -1,0 +1,42 @@
+"""Damped factorizations of Hessians (..., n, n)."""
+
+import mlx.core as mx
+
+from ..errors import PolarError
+
+
+def mean_diagonal(hessian: mx.array) -> mx.array:
+    """(..., 1, 1), and never zero."""
+    return mx.maximum(mx.diagonal(hessian, 0, -2, -1).mean(-1), 1e-30)[..., None, None]
+
+
+def damped(hessian: mx.array, damping: float) -> mx.array:
+    """H / mean(diag H) + damping·I. Its condition number is at most 1 + n/damping."""
+    return hessian / mean_diagonal(hessian) + damping * mx.eye(hessian.shape[-1])
+
+
+def inverse_factor(matrix: mx.array) -> mx.array:
+    """The upper triangular U with UᵀU = matrix⁻¹, for a damped matrix.
+
+    Factorizing the matrix in reverse order gives U⁻¹, so the matrix itself is never inverted and
+    float32 is enough.
+    """
+    matrix = mx.contiguous(matrix[..., ::-1, ::-1])
+    mx.eval(matrix)
+    diagonal = mx.diagonal(matrix, 0, -2, -1) * 1
+    matrix = mx.linalg.cholesky(matrix, stream=mx.cpu)
+    mx.eval(matrix, diagonal)
+    # MLX returns garbage, silently, for a matrix that is not positive definite.
+    if not mx.allclose(mx.einsum("...ij,...ij->...i", matrix, matrix), diagonal, rtol=1e-2):
+        raise PolarError("The calibration statistics are not finite and positive definite.")
+    matrix = mx.linalg.tri_inv(matrix, stream=mx.cpu)
+    mx.eval(matrix)
+    return matrix[..., ::-1, ::-1]
+
+
+def ridge(target: mx.array, hessian: mx.array, damping: float) -> mx.array:
+    """target·(H + damping·mean(diag H)·I)⁻¹."""
+    upper = inverse_factor(damped(hessian, damping))
+    result = (target / mean_diagonal(hessian)) @ upper.T @ upper
+    mx.eval(result)
+    return result

@@ -1,0 +1,35 @@
+"""A quantized weight, and the ways to get one that need no calibration."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from .chunks import Tensors, Weight, join, runs
+from .grids import Grid
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """The tensors that stand for weight·diag(channel_scales)."""
+
+    grid: Grid
+    tensors: Tensors
+    channel_scales: mx.array | None = None
+
+    def read(self, index: slice | mx.array) -> mx.array:
+        """The weight as the layer's unscaled input sees it."""
+        weight = self.grid.dequantize({name: x[index] for name, x in self.tensors.items()})
+        return weight if self.channel_scales is None else weight / self.channel_scales
+
+
+def by_runs(
+    weight: Weight,
+    grid: Grid,
+    rounding: Callable[[mx.array], Tensors] | None = None,
+    scales: mx.array | None = None,
+) -> Quantized:
+    """Round a weight a run of rows at a time, by default to the nearest codes."""
+    parts = (weight.read(rows) for rows in runs(weight.shape, 2**22))
+    scaled = (part if scales is None else part * scales for part in parts)
+    return Quantized(grid, join(map(rounding or grid.nearest, scaled)), scales)

@@ -1,0 +1,53 @@
+"""Channel scales s: round W·diag(s), and divide the layer's input by s."""
+
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+
+from .chunks import Weight, runs
+from .grids import Grid
+from .linalg import mean_diagonal
+
+Pool = Callable[[mx.array], mx.array]
+"""Averages over the channels that must share a scale."""
+
+
+def balanced(hessian: mx.array, weights: Sequence[Weight], damping: float, pool: Pool) -> mx.array:
+    """s = d^(1/8) / c^(1/4): d is the damped diag H, and c each column's mean square.
+
+    With error feedback a loud input needs less protection than AWQ's d^(1/4) gives it.
+    """
+    total = mx.zeros(hessian.shape[-1])
+    for weight in weights:
+        for rows in runs(weight.shape):
+            squares = weight.read(rows).square()
+            total += (1 / (squares.mean(-1) + 1e-30)) @ squares
+            mx.eval(total)
+    columns = total / sum(weight.shape[0] for weight in weights) + 0.01
+    inputs = mx.diag(hessian) / mean_diagonal(hessian)[0] + damping
+    return _centred(pool(inputs) ** (1 / 8) / pool(columns) ** (1 / 4))
+
+
+def searched(
+    hessian: mx.array,
+    magnitude: mx.array,
+    layers: Sequence[tuple[Weight, Grid]],
+    pool: Pool,
+) -> mx.array:
+    """AWQ's search: s = mean|x|^alpha, with the alpha in 0, 0.1, ..., 1 of least output error."""
+    magnitude = pool(magnitude) / (magnitude.mean() + 1e-30) + 1e-4
+    options = mx.stack([_centred(magnitude ** (tenths / 10)) for tenths in range(11)])
+    losses = mx.zeros(len(options))
+    for weight, grid in layers:
+        for rows in runs(weight.shape):
+            values = weight.read(rows)
+            for index, scales in enumerate(options):
+                error = grid.dequantize(grid.nearest(values * scales)) / scales - values
+                losses[index] += (error @ hessian * error).sum()
+                mx.eval(losses)
+    return options[losses.argmin()]
+
+
+def _centred(scales: mx.array) -> mx.array:
+    """Geometric mean 1, and well inside float16's range."""
+    return mx.clip(scales / mx.exp(mx.log(scales).mean()), 1 / 64, 64)
