@@ -65,11 +65,12 @@ class Options:
             _check_choice(f"--layer-bits {pattern}", bits, BITS)
         self._check_combinations()
 
+        samples = 128 if self.effort == "high" else 64
         paper = self.method == "polarquant"
         self._default("format", "polar" if paper else "affine")
         self._default("bits", 5 if paper else 4)
         self._default("group_size", 128 if self.format == "polar" or self.method == "rdq" else 64)
-        self._default("num_samples", 32 if self.method == "rdq" else 64)
+        self._default("num_samples", 32 if self.method == "rdq" else samples)
         if isinstance(self.max_size, str):
             object.__setattr__(self, "max_size", _parse_size(self.max_size))
         self._check_numbers()

@@ -14,7 +14,8 @@ def duration(seconds: float) -> str:
 
 
 def gigabytes(size: float) -> str:
-    return f"{size / 1e9:.3g} GB"
+    """Of 10^9 bytes, to three figures or more."""
+    return f"{size / 1e9:.{max(2 - math.floor(math.log10(max(size, 1e6) / 1e9)), 0)}f} GB"
 
 
 class Progress:

@@ -38,8 +38,12 @@ def read_text(file: str | Path) -> str:
 class Corpus:
     """A file's documents, checked when it is opened and tokenized on demand."""
 
-    def __init__(self, file: str | Path):
-        self.file, self.text = file, read_text(file)
+    @classmethod
+    def read(cls, file: str | Path) -> "Corpus":
+        return cls(file, read_text(file))
+
+    def __init__(self, file: str | Path, text: str):
+        self.file, self.text = file, text
         self.rows: list[tuple[int, dict]] = []
         lines = [(n, line) for n, line in enumerate(self.text.split("\n"), 1) if line.strip()]
         named = Path(file).suffix.lower() in (".jsonl", ".ndjson", ".json")

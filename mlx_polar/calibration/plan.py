@@ -58,7 +58,9 @@ def _pins(network: Network, options: Options) -> dict[str, int]:
         found = [path for path in network.layers if fnmatch.fnmatch(f".{path}.", f"*.{pattern}.*")]
         if not found:
             example = network.layers_in(network.blocks[0])[-1]
-            raise PolarError(f"--layer-bits {pattern!r} matches no layer. Paths look like {example}.")
+            raise PolarError(
+                f"--layer-bits {pattern!r} matches no layer. Paths look like {example}."
+            )
         pins |= dict.fromkeys(found, bits)
     return pins
 

@@ -20,7 +20,7 @@ from ..model.intercept import intercept
 from ..model.scoring import SLICE
 from ..quant import two_sided
 from ..quant.chunks import Tensors, runs
-from ..quant.feedback import feedback
+from ..quant.feedback import feedback, round_alone
 from ..quant.grids import Grid
 from .sampling import draw
 from .streams import Stream
@@ -29,6 +29,8 @@ from .team import Team
 BATCH_TOKENS = 1024
 TWO_SIDED_ROWS = 4096
 """Taller layers keep only the diagonal of A."""
+UNCANCELLED = 0.5
+"""The share of an embedding's error that is left once the blocks have cancelled what they can."""
 
 
 class Sensitivity:
@@ -44,7 +46,7 @@ class Sensitivity:
     def head(self, seed: int) -> None:
         """Start the gradients at the logits."""
         network, path = self.stream.network, self.stream.survey.head
-        network.head, layer, index = path, network.layers[path], len(network.blocks)
+        layer, index = network.layers[path], len(network.blocks)
         network.load(path)
         sums = _zero_sums(layer.shape, two_sided=False)
         for batch in self.stream.tokens:
@@ -90,7 +92,9 @@ class Sensitivity:
         for batch in self.stream.tokens:
             for path, x, y, g in self._backward(index, batch, paths):
                 if path in sums:
-                    sums[path] = _add(sums[path], mx.broadcast_to(x, (*g.shape[:-1], x.shape[-1])), g)
+                    sums[path] = _add(
+                        sums[path], mx.broadcast_to(x, (*g.shape[:-1], x.shape[-1])), g
+                    )
                 else:
                     energy[path] = energy[path] + _noise_energy(y, g)
             mx.eval(sums, energy, dict(self.entry_energy))
@@ -101,21 +105,21 @@ class Sensitivity:
         return {path: s["outputs"] for path, s in sums.items() if s["outputs"].ndim == 2}
 
     def finish(self) -> Tensors:
-        """Every layer's costs, the same on all ranks. The stream's network must be a new one."""
+        """Every layer's costs, the same on all ranks."""
         network = self.stream.network
-        entry = {path: self.entry_energy[path] for path in network.outer}
+        entry = {path: self.entry_energy[path] * UNCANCELLED for path in network.outer}
         self._price_plainly(self.team.sum(entry))
-        costs = {path: self.costs[path] + mx.zeros(len(self.choices[path])) for path in self.choices}
+        costs = {
+            path: self.costs[path] + mx.zeros(len(self.choices[path])) for path in self.choices
+        }
         return {p: c / self.team.size for p, c in self.team.sum(costs).items()}
 
     def _price_plainly(self, energies: Mapping[str, mx.array]) -> None:
         """Price layers that are rounded without feedback, whose output gets plain noise."""
         for path in energies.keys() & self.choices.keys():
-            self.stream.network.load(path)
-            cost = self._noise(path) * energies[path] / 2 / self.count
-            self.costs[path] = self.costs[path] + cost
-            mx.eval(self.costs[path])
-            self.stream.network.release(path, parameters=False)
+            self.costs[path] = (
+                self.costs[path] + self._noise(path) * energies[path] / 2 / self.count
+            )
 
     def _backward(self, index: int, batch: int, paths: list[str]) -> list[tuple]:
         """Each layer call's path, input, output and gradient."""
@@ -123,7 +127,9 @@ class Sensitivity:
         calls: list[tuple[str, mx.array, mx.array]] = []
 
         def run(hidden: mx.array, entry: Tensors, nudges: Sequence[mx.array]) -> mx.array:
-            def nudge(path: str, call: Callable, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+            def nudge(
+                path: str, call: Callable, x: mx.array, *args: Any, **kwargs: Any
+            ) -> mx.array:
                 y = call(x, *args, **kwargs)
                 calls.append((path, copy.copy(x), copy.copy(y)))
                 return y + nudges[len(calls) - 1] if nudges else y
@@ -151,7 +157,10 @@ class Sensitivity:
         layer = self.stream.network.layers[path]
         rows, columns = mx.zeros(layer.shape[-2]), mx.zeros(layer.shape[-1])
         for run in runs(layer.shape):
-            squares = layer.read(run).square().reshape(-1, *layer.read(run).shape[-2:]).sum(0)
+            weight = layer.read(run)
+            # A row's mean goes into its groups' biases.
+            squares = (weight - weight.mean(-1, keepdims=True)).square()
+            squares = squares.sum(0) if layer.is_routed else squares
             rows[slice(None) if layer.is_routed else run] += squares.sum(-1)
             columns += squares.sum(0)
             mx.eval(rows, columns)
@@ -163,14 +172,16 @@ class Sensitivity:
         mx.eval(self.costs[path])
 
     def _noise(self, path: str) -> mx.array:
-        """The relative squared error of each choice, on a sample of the layer's rows."""
-        layer = self.stream.network.layers[path]
-        step = max(1, layer.size // 2**17)
-        sample = layer.read(mx.arange(0, layer.shape[0], step)).reshape(-1, layer.shape[-1])
-        sample = mx.fast.rms_norm(sample / (sample.square().mean(0) + 1e-30) ** 0.25, None, 1e-30)
-        return mx.stack(
-            [(g.dequantize(g.nearest(sample)) - sample).square().mean() for g in self.choices[path]]
-        )
+        """The relative squared error of each of a layer's choices."""
+        return mx.array([_gaussian_noise(grid) for grid in self.choices[path]])
+
+
+@functools.cache
+def _gaussian_noise(grid: Grid) -> float:
+    sample = mx.random.normal((2**17 // grid.group_size, grid.group_size), key=mx.random.key(0))
+    noise = (grid.dequantize(round_alone(sample, grid)) - sample).square().mean().item()
+    # Error that is fed back widens the later weights, which tells at 2 and 3 bits.
+    return noise * (1 + 4 * noise)
 
 
 def _zero_sums(shape: tuple[int, ...], two_sided: bool) -> Tensors:
@@ -183,6 +194,9 @@ def _add(sums: Tensors, x: mx.array, g: mx.array) -> Tensors:
     """A token costs |g|²|x|². It shapes A and H by the root of that, which tames outliers."""
     x, g = x.reshape(-1, x.shape[-1]), g.reshape(-1, g.shape[-1])
     x_size, g_size = (mx.linalg.norm(v, axis=-1, keepdims=True) + 1e-15 for v in (x, g))
+    # A token with huge activations is a single direction, which feedback protects for nothing.
+    capped = mx.minimum(x_size, 5 * mx.median(x_size))
+    x, x_size = x * (capped / x_size), capped
     x, g = x * (g_size / x_size).sqrt(), g * (x_size / g_size).sqrt()
     outputs = sums["outputs"]
     return {

@@ -42,8 +42,7 @@ class Calibrator:
     def outer(self, open_network: Callable[[], Network]) -> dict[str, Quantized]:
         """The embeddings go first, so that the blocks cancel their error."""
         solved, plan = {}, self.solver.plan
-        staged = {path for stage in self.survey.stages[-1] for path in stage.layers}
-        for path in sorted(set(self.network.outer) - staged):
+        for path in sorted(set(self.network.outer) - set(self.survey.last)):
             self.network.load(path)
             if path not in plan:
                 continue

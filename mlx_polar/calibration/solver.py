@@ -43,11 +43,14 @@ class Solver:
         It empties `stats` as it goes: at 12,288 channels each matrix is 0.6 GB.
         """
         layers, n = self.network.layers, stats.hessian.shape[-1]
-        damping = 0.04 + 0.5 * n / self.contexts
-        correction = stats.cross if stats.miss is None else stats.miss
+        scarcity, writes = n / self.contexts, stats.miss is not None
+        damping = 0.04 + 0.5 * scarcity
+        correction = stats.miss if writes else stats.cross
+        stats.cross = stats.miss = None
         if correction is not None:
-            correction = ridge(correction, stats.hessian, RIDGE(n / self.contexts))
-        writes, stats.cross, stats.miss = stats.miss is not None, None, None
+            # A layer's input says much about its own drift, and little about the stream's.
+            caution = 0.4 + 12 * scarcity if writes else 0.02 + 2 * scarcity
+            correction = ridge(correction, stats.hessian, caution)
 
         def target(path: str, rows: slice) -> mx.array:
             weight = layers[path].read(rows)
@@ -70,7 +73,9 @@ class Solver:
             solved |= self._round(members, plan, target)
         return {path: Quantized(self.plan[path], solved[path], s) for path in paths}
 
-    def search(self, paths: list[str], fold: Fold | None, stats: Statistics) -> dict[str, Quantized]:
+    def search(
+        self, paths: list[str], fold: Fold | None, stats: Statistics
+    ) -> dict[str, Quantized]:
         """AWQ's scale search, then nearest rounding."""
         pairs = [(self.network.layers[path], self.plan[path]) for path in paths]
         choose = functools.partial(scales.searched, stats.hessian, stats.magnitude, pairs)
@@ -140,10 +145,6 @@ class Solver:
         trials = 7 if self.thorough else 3
         work = functools.partial(round_with_feedback, plan=plan, grid=grid, trials=trials)
         return self.team.by_rows(work, grid.basis(weight))
-
-
-def RIDGE(ratio: float) -> float:
-    return 0.05 + 4 * ratio
 
 
 def _stacked(paths: list[str], heights: list[int], n: int, read: Callable) -> Iterator[mx.array]:

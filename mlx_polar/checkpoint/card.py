@@ -22,7 +22,11 @@ def write_card(folder: Path, model: str, options: Options, report: dict) -> None
     """Local paths are cut to their last part, as the card may be published."""
     local = Path(model).expanduser().exists()
     name = Path(model).expanduser().resolve().name if local else model
-    header = {"library_name": "mlx", "pipeline_tag": "text-generation", "tags": ["mlx", "mlx-polar"]}
+    header = {
+        "library_name": "mlx",
+        "pipeline_tag": "text-generation",
+        "tags": ["mlx", "mlx-polar"],
+    }
     header |= {} if local else {"base_model": model}
     figures = {"Size": gigabytes(report["size_bytes"]), "Bits per weight": f"{report['bpw']:.3f}"}
     if report["kl"] is not None:

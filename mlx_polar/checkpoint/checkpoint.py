@@ -2,12 +2,14 @@
 
 import functools
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from ..errors import PolarError
 from ..model.network import Network
 from . import loader, polar_format, source
 
@@ -56,4 +58,14 @@ class Checkpoint:
     def identity(self) -> list:
         """Changes whenever one of its files does."""
         stats = {file.name: file.stat() for file in sorted(self.folder.iterdir()) if file.is_file()}
-        return [str(self.folder.resolve()), [(n, s.st_size, s.st_mtime_ns) for n, s in stats.items()]]
+        return [
+            str(self.folder.resolve()),
+            [(n, s.st_size, s.st_mtime_ns) for n, s in stats.items()],
+        ]
+
+
+def open_all(names: Sequence[str | Path] | str | Path, trust_remote_code: bool) -> list[Checkpoint]:
+    every = [names] if isinstance(names, str | Path) else names
+    if not every:
+        raise PolarError("Name at least one model.")
+    return [Checkpoint(name, None, trust_remote_code) for name in every]

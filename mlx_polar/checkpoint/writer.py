@@ -3,13 +3,14 @@
 import dataclasses
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import mlx.core as mx
+from mlx.utils import tree_unflatten
 from mlx_lm.utils import save_config
 
-from ..quant.basis import Basis
+from ..quant.basis import Basis, Change, Tilt
 from ..quant.chunks import Tensors
 from ..quant.grids import Grid
 from . import polar_format
@@ -55,7 +56,9 @@ def write_config(
     layouts = {path: {"group_size": g.group_size, "bits": g.bits} for path, g in plan.items()}
     if format == "polar":
         names = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-        scaled = {p: v | {"channel_scales": f"{p}.channel_scales" in names} for p, v in layouts.items()}
+        scaled = {
+            p: v | {"channel_scales": f"{p}.channel_scales" in names} for p, v in layouts.items()
+        }
         config = polar_format.describe(config, scaled)
         config["polar"]["checksums"] = polar_format.checksums(folder)
         (folder / polar_format.MODEL_FILE_NAME).write_text(polar_format.MODEL_FILE_TEXT)
@@ -77,24 +80,24 @@ def copy_files(folder: Path, source: Checkpoint) -> None:
                 shutil.copyfile(file, copy)
 
 
-def write_bases(folder: Path, bases: list[Basis]) -> None:
-    """Record how the residual stream was rotated. Only `drift` reads this."""
-    if bases:
-        fields = [field.name for field in dataclasses.fields(Basis)]
-        arrays = {f"{i}.{name}": getattr(b, name) for i, b in enumerate(bases) for name in fields}
+def write_changes(folder: Path, changes: Sequence[Change]) -> None:
+    """Record how the residual stream's basis was changed. Only `drift` reads this."""
+    if changes:
+        arrays = {
+            f"{number}.{field.name}": getattr(change, field.name)
+            for number, change in enumerate(changes)
+            for field in dataclasses.fields(change)
+        }
         # Not named *.safetensors, as some loaders take every such file for weights.
         with (folder / BASIS_FILE).open("wb") as file:
             mx.save_safetensors(file, arrays)
 
 
-def read_bases(folder: Path) -> list[Basis]:
-    """The rotations that a checkpoint's stream has had, the first first."""
+def read_changes(folder: Path) -> list[Change]:
     if not (folder / BASIS_FILE).exists():
         return []
-    arrays = mx.load(folder / BASIS_FILE, format="safetensors")
-    fields = [field.name for field in dataclasses.fields(Basis)]
-    count = len(arrays) // len(fields)
-    return [Basis(*(arrays[f"{i}.{name}"] for name in fields)) for i in range(count)]
+    stored = tree_unflatten(list(mx.load(folder / BASIS_FILE, format="safetensors").items()))
+    return [(Tilt if "words" in fields else Basis)(**fields) for fields in stored]
 
 
 def _with_dtype(config: dict, dtype: str) -> dict:

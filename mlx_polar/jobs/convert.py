@@ -35,7 +35,7 @@ def convert(model: str | Path, mlx_path: str | Path = "mlx_model", **settings: A
     """
     options = Options(**settings)
     out = check_output(mlx_path)
-    corpus = Corpus(options.calibration) if options.calibration else None
+    corpus = Corpus.read(options.calibration) if options.calibration else None
     source, options = preflight.open_source(model, out, options)
     samples = corpus and preparation.from_corpus(corpus, source, options)
     dtype = preflight.output_dtype(source, options)
@@ -46,7 +46,9 @@ def convert(model: str | Path, mlx_path: str | Path = "mlx_model", **settings: A
     with machine.working(), _workspace(out, source, options, corpus, team) as work:
         job = Conversion(source, options, dtype, team, work)
         if options.calibrated:
-            found = survey(source.network, preparation.probe_tokens(source))
+            found = survey(
+                source.network, preparation.probe_tokens(source), options.format == "affine"
+            )
             job = _with_safe_dtype(job, found)
         choices = planning.choices(source.outline, options, job.dtype)
         plan = planning.smallest(source.outline, choices)
@@ -61,6 +63,7 @@ def convert(model: str | Path, mlx_path: str | Path = "mlx_model", **settings: A
             return report
 
         if samples:
+            job = passes.enter(job, found, plan, samples)
             streams = passes.calibrate(job, found, plan, samples)
         else:
             passes.round_plainly(job, plan)
@@ -81,7 +84,7 @@ def convert(model: str | Path, mlx_path: str | Path = "mlx_model", **settings: A
         publish(folder, out)
     if options.upload_repo:
         hub.upload(out, options.upload_repo)
-    return report
+    return report | {"path": str(mlx_path)}
 
 
 def _workspace(
@@ -124,7 +127,7 @@ def _describe(job: Conversion, plan: planning.Plan) -> dict:
         "layers": {p: {"bits": g.bits, "group_size": g.group_size} for p, g in plan.items()},
         "unquantized": unquantized,
         "rotated": job.rotation is not None,
-        **dict.fromkeys(("kl", "top1", "tokens")),
+        **dict.fromkeys(("path", "kl", "top1", "tokens")),
     }
 
 
@@ -133,6 +136,6 @@ def _assemble(job: Conversion, plan: planning.Plan) -> Path:
     writer.write_shards(folder, [job.work.file(part) for part in job.parts], source.outline.size)
     writer.write_config(folder, source, job.options.format, plan, job.dtype)
     writer.copy_files(folder, source)
-    rotated = [job.rotation.basis] if job.rotation else []
-    writer.write_bases(folder, writer.read_bases(source.folder) + rotated)
+    changes = job.rotation.changes if job.rotation else ()
+    writer.write_changes(folder, [*writer.read_changes(source.folder), *changes])
     return folder

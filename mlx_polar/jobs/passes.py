@@ -1,5 +1,6 @@
 """The passes over the model that store its parts. Each goes on from the last finished part."""
 
+import dataclasses
 import functools
 
 import mlx.core as mx
@@ -13,6 +14,7 @@ from ..calibration.streams import BATCH_TOKENS, Stream
 from ..model.network import batches
 from ..model.survey import Survey
 from ..progress import Progress, log
+from ..quant.basis import Tilt
 from ..quant.quantized import by_runs
 from .conversion import Conversion
 from .preparation import Samples, output_statistics
@@ -37,26 +39,44 @@ def round_plainly(job: Conversion, plan: Plan) -> None:
         progress.advance()
 
 
+def enter(job: Conversion, survey: Survey, plan: Plan, samples: Samples) -> Conversion:
+    """Quantize the embeddings and start both streams, which may tilt to suit a tied head."""
+    if job.finished(job.parts[:1]):
+        return _tilted(job)
+    log.info("Quantizing the embedding")
+    calibrator, rotation = _calibrator(job, survey, plan, samples), job.rotation
+    solved, head = calibrator.outer(job.network), calibrator.network.layers[survey.head]
+    if rotation and rotation.head_gain is not None and survey.head in solved:
+        counts = np.bincount(np.array(samples.calibration).ravel(), minlength=head.shape[0])
+        rounded = solved[survey.head].read
+        tilt = Tilt.fit(head, rounded, rotation.head_gain, mx.array(counts, mx.float32))
+        job.work.save("tilt", dataclasses.asdict(tilt))
+        del head
+        job = _tilted(job)
+        calibrator = _calibrator(job, survey, plan, samples)
+    network, (clean, drifted) = calibrator.network, calibrator.streams
+    paths = [path for path in network.outer if path not in survey.last]
+    for path in paths:
+        network.load(path)
+    drifted.weights = {path: layer.read for path, layer in solved.items()}
+    clean.enter()
+    drifted.enter()
+    job.store(0, network, paths, solved)
+    return job
+
+
 def calibrate(job: Conversion, survey: Survey, plan: Plan, samples: Samples) -> list[mx.array]:
     """Quantize block by block. Gives both streams' held-back states after the last block."""
     calibrator = _calibrator(job, survey, plan, samples)
     network, (clean, drifted) = calibrator.network, calibrator.streams
-    depth, head = len(network.blocks), [path for s in survey.stages[-1] for path in s.layers]
-    if done := job.finished(job.parts):
+    depth, done, head = len(network.blocks), job.finished(job.parts), survey.last
+    if done > 1:
         log.info(f"Resuming after {min(done - 1, depth)} of {depth} blocks")
-    else:
-        log.info("Quantizing the embedding")
-        solved = calibrator.outer(job.network)
-        drifted.weights = {path: layer.read for path, layer in solved.items()}
-        clean.enter()
-        drifted.enter()
-        job.store(0, network, [path for path in network.outer if path not in head], solved)
-        del solved
     entered = network.release_entry(mx.load(clean.entry_file(HELD_BACK)))
     drifted.weights = {p: q.read for p, q in job.stored(0, plan, but=entered).items()}
 
-    progress = Progress(f"Quantizing {depth} blocks", depth + 1 - max(done, 1))
-    for index in range(max(done - 1, 0), depth):
+    progress = Progress(f"Quantizing {depth} blocks", depth + 1 - done)
+    for index in range(done - 1, depth):
         block = network.blocks[index]
         network.load(block)
         job.store(index + 1, network, network.tensors_in(block), *calibrator.block(index))
@@ -74,6 +94,12 @@ def calibrate(job: Conversion, survey: Survey, plan: Plan, samples: Samples) -> 
     return [stream.hidden(depth - 1, HELD_BACK) for stream in calibrator.streams]
 
 
+def _tilted(job: Conversion) -> Conversion:
+    if job.rotation and job.work.has("tilt"):
+        return job.rotated(job.rotation.then(Tilt(**job.work.load("tilt"))))
+    return job
+
+
 def _calibrator(job: Conversion, survey: Survey, plan: Plan, samples: Samples) -> Calibrator:
     network, method = job.network(), job.options.method
     own = dict(job.team.share(list(enumerate(batches(samples.calibration, BATCH_TOKENS)))))
@@ -87,5 +113,7 @@ def _calibrator(job: Conversion, survey: Survey, plan: Plan, samples: Samples) -
     windows = np.lib.stride_tricks.sliding_window_view(np.array(samples.calibration).ravel(), 4)
     contexts = len(np.unique(windows, axis=0))
     outputs = functools.partial(output_statistics, job)
-    solver = Solver(network, plan, job.dtype, job.team, contexts, job.options.effort == "high", outputs)
+    solver = Solver(
+        network, plan, job.dtype, job.team, contexts, job.options.effort == "high", outputs
+    )
     return Calibrator(method, survey, Observer(clean, drifted, list(own), job.team), solver)

@@ -24,6 +24,7 @@ from ..progress import Progress, log
 from ..quant.grids import Affine, Grid
 from .conversion import Conversion
 
+SENSITIVITY_TOKENS = 16_384
 SENSITIVITY_BYTES = 4e9
 """Disk for the blocks' inputs during the backward pass."""
 ROTATION_SHARE = 0.015
@@ -40,7 +41,7 @@ class Samples:
 
 def probe_tokens(source: Checkpoint) -> mx.array:
     texts = [" ".join(PROSE), "\n".join(CODE)]
-    return mx.array([source.tokenizer.encode(text)[:32] for text in texts])
+    return mx.array([source.tokenizer.encode(text)[:64] for text in texts])
 
 
 def held_back_count(samples: int) -> int:
@@ -77,7 +78,7 @@ def overflows_float16(survey: Survey) -> bool:
 def rotation(job: Conversion, survey: Survey, samples: Samples) -> Rotation | None:
     """The survey's rotation, if what it changes is slight beside the error of rounding."""
     options, found = job.options, survey.rotation
-    if not found or not options.rotate or options.method != "cec" or options.format != "affine":
+    if not found or not options.rotate or options.method != "cec":
         return None
 
     def rounded() -> Network:
@@ -107,7 +108,8 @@ def measure(
     if not job.finished(["costs"]):
         network, tokens = job.network(), samples.calibration
         depth, length = len(network.blocks), tokens.shape[1]
-        count = min((len(tokens) + 1) // 2, SENSITIVITY_BYTES / (4 * survey.width * depth * length))
+        most = min(SENSITIVITY_TOKENS, SENSITIVITY_BYTES / (4 * survey.width * depth))
+        count = min((len(tokens) + 1) // 2, most / length)
         every = list(enumerate(batches(tokens[: max(int(count), 1)], measuring.BATCH_TOKENS)))
         stream = Stream(job.work.folder / "backward", network, survey, dict(job.team.share(every)))
         progress = Progress("Measuring each layer's sensitivity", 5 * depth)
@@ -131,7 +133,6 @@ def measure(
                 job.work.save(f"outputs-{path}", {"outputs": outputs})
             network.release(block)
             progress.advance(4)
-        stream.network = job.network()
         job.work.save("costs", sensitivity.finish())
         shutil.rmtree(stream.folder)
     return {path: costs.tolist() for path, costs in job.work.load("costs").items()}
@@ -151,7 +152,9 @@ def fit(
     """The plan of least predicted KL that meets the size target."""
     network, limit = job.source.outline, size_limit(job.source.outline, job.options)
     sizes = {p: [layer_bytes(network, p, g, job.dtype) for g in choices[p]] for p in choices}
-    fixed = total_bytes(network, smallest(network, choices), job.dtype) - sum(map(min, sizes.values()))
+    fixed = total_bytes(network, smallest(network, choices), job.dtype) - sum(
+        map(min, sizes.values())
+    )
     picks = allocate(sizes, costs, limit - fixed, limit // 200)
     log.info(f"Predicted KL {np.sum([costs[p][picks[p]] for p in picks]):.4f}")
     return {path: choices[path][picks[path]] for path in choices}

@@ -1,9 +1,12 @@
 """Judge a finished checkpoint as mlx-lm reloads it. A broken one is an error."""
 
+import copy
+from collections import deque
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
 
 from ..calibration.sequential import relative_error
 from ..checkpoint.checkpoint import Checkpoint
@@ -24,7 +27,9 @@ def reload(job: Conversion, folder: Path) -> Checkpoint:
         if not mx.array_equal(result.outline.tensor(name), written[name]):
             raise _broken(f"mlx-lm changes {name} each time it loads this type of model")
     try:
-        result.model()(mx.zeros((1, 2), mx.int32))  # Lazy: this checks shapes and reads nothing.
+        model = result.model()
+        # Lazy: this checks shapes and reads nothing.
+        model(mx.zeros((1, 2), mx.int32), cache=make_prompt_cache(model))
     except (ValueError, AttributeError, KeyError) as error:
         raise _broken(f"mlx-lm cannot run a quantized {result.outline.name} ({error})") from error
     return result
@@ -34,10 +39,13 @@ def compare(
     job: Conversion, result: Checkpoint, tokens: mx.array, streams: list[mx.array]
 ) -> dict[str, float]:
     """KL and top-1 agreement on held-back tokens, whose first row `streams` carried."""
-    states = []
-    result.network().forward(tokens[:1], lambda index, out: states.__setitem__(slice(None), [out]))
+    last: deque[mx.array] = deque(maxlen=1)
+    network = result.network()
+    network.on_block = lambda index, output: last.append(copy.copy(stream_of(output)))
+    network.forward(tokens[:1])
+    del network
     clean, drifted = streams
-    found, expected = relative_error(stream_of(states[0]), clean), relative_error(drifted, clean)
+    found, expected = relative_error(last[0], clean), relative_error(drifted, clean)
     if not found <= 2 * expected + 0.02:
         raise _broken(f"its last block is {found:.0%} off, where calibration saw {expected:.0%}")
     [scores] = score([result.network], job.source.network, tokens)

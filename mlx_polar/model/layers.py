@@ -50,6 +50,11 @@ class Layer(nn.Module):
     def weight(self) -> mx.array:
         return self.read(ALL)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":  # Gemma 3n clips some weights as it runs.
+            name, value = "read", value.__getitem__
+        super().__setattr__(name, value)
+
     @property
     def is_embedding(self) -> bool:
         return self.kind is nn.Embedding

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map, tree_unflatten
+from mlx_lm.models.cache import make_prompt_cache
 
 from ..errors import PolarError
 from ..quant.chunks import Reader, Tensors, runs
@@ -47,8 +48,8 @@ class Network:
         self.outer = [path for path in self.layers if not path.startswith(prefixes)]
         self.outside = [name for name in self.parameters() if not name.startswith(prefixes)]
         """The tensors outside the blocks, apart from the weights of the `outer` layers."""
-        self.head = ""
-        """The path of the layer that makes the logits, known after `forward`."""
+        self.on_block: Callable[[int, Any], None] = lambda index, output: None
+        """`forward` shows it each block's output, before it releases the block."""
 
     @functools.cached_property
     def size(self) -> int:
@@ -127,62 +128,82 @@ class Network:
             for path, read in own.items():
                 self.layers[path].read = read
 
-    def forward(
-        self, tokens: mx.array, on_block: Callable[[int, Any], None] = lambda index, output: None
-    ) -> mx.array:
+    @functools.cached_property
+    def route(self) -> list[str]:
+        """The blocks and outer layers in the order of their calls."""
+        route: list[str] = []
+
+        def note(path: str, call: Callable, *args: Any, **kwargs: Any) -> Any:
+            route.append(path)
+            return call(*args, **kwargs)
+
+        paths = [*self.outer, *self.blocks]
+        with intercept((self.modules[path], functools.partial(note, path)) for path in paths):
+            logits = self._sketch()
+        if route[-1] not in self.layers or self.layers[route[-1]].shape[0] != logits.shape[-1]:
+            raise PolarError(
+                f"{self.name} does not make its logits with a layer that can be quantized."
+            )
+        return route
+
+    @property
+    def head(self) -> str:
+        """The path of the layer that makes the logits."""
+        return self.route[-1]
+
+    @property
+    def shares_caches(self) -> bool:
+        """Whether some blocks may read other blocks' keys and values out of the cache."""
+        return len(make_prompt_cache(self.model)) < len(self.blocks)
+
+    def forward(self, tokens: mx.array, cached: bool = True) -> mx.array:
         """The model's own pass, tokens (batch, length) to the head's input (batch, length, n).
 
-        It releases every weight but the head's.
+        It releases every weight but the head's. It has a cache only if the model may need one.
         """
-        calls: list[tuple[str, mx.array]] = []
-        visits: list[str] = []
+        ahead, hidden = self.route[::-1], []
 
-        def outer(path: str, call: Callable, x: mx.array, *args: Any) -> mx.array:
-            calls.append((path, x))
-            if not visits:
-                self.load(path)
-            return call(x, *args)
-
-        def block(index: int, call: Callable, *args: Any, **kwargs: Any) -> Any:
-            path = self.blocks[index]
-            if path in visits:
-                raise PolarError(f"{self.name} runs a block twice, which is not supported.")
-            visits.append(path)
+        def visit(path: str, call: Callable, *args: Any, **kwargs: Any) -> Any:
+            ahead.remove(path)
+            if path == self.head and path not in ahead:
+                hidden.append(args[0])
+                return call(*args, **kwargs)
             self.load(path)
             output = call(*args, **kwargs)
             mx.eval(arrays_in(output))
-            on_block(index, output)
-            self.release(path)
+            if path not in self.layers:
+                self.on_block(self.blocks.index(path), output)
+            if path not in ahead:
+                self.release(path)
             return output
 
-        handlers = [(self.layers[p], functools.partial(outer, p)) for p in self.outer]
-        handlers += [
-            (self.modules[p], functools.partial(block, i)) for i, p in enumerate(self.blocks)
-        ]
+        cache = make_prompt_cache(self.model) if cached and self.shares_caches else None
+        handlers = [(self.modules[path], functools.partial(visit, path)) for path in set(ahead)]
         with intercept(handlers), quick_kernels():
-            logits = self.model(tokens)
-        self.head, hidden = calls[-1]
-        if hidden.ndim != 3 or self.layers[self.head].shape[0] != logits.shape[-1]:
-            raise PolarError(f"{self.name} has no plain output layer, which is not supported.")
+            self.model(tokens, cache=cache)
         mx.eval(hidden)
-        for path in set(self.outer) - {self.head}:
-            self.release(path)
-        return hidden
+        return hidden[0]
 
     def finish(self, raw: mx.array) -> mx.array:
         """What the model does to its head's output (tokens, vocabulary): a scale or a cap."""
+        left = self.route.count(self.head)
 
         def head(call: Callable, x: mx.array) -> mx.array:
-            return raw[None] if x.ndim == 3 else call(x)
+            nonlocal left
+            left -= 1
+            return call(x) if left else raw[None]
 
-        # MLX is lazy, so the pass up to the head is never computed.
         with intercept([(self.layers[self.head], head)]):
-            return self.model(mx.zeros((1, 1), mx.int32))[0]
+            return self._sketch()[0]
 
     def logits(self, hidden: mx.array) -> mx.array:
         """The head's input (tokens, n) to logits (tokens, vocabulary)."""
         self.load(self.head)
         return self.finish(self.layers[self.head].project(hidden))
+
+    def _sketch(self) -> mx.array:
+        """The graph of a pass over one token. MLX is lazy, so it reads and computes nothing."""
+        return self.model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(self.model))
 
     def _layers_at(self, path: str) -> list[str]:
         return [path] if path in self.layers else self.layers_in(path)

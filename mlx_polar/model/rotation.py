@@ -8,14 +8,16 @@ is scaled by √g too: then E·√g serves at both ends. That changes only each 
 that if the few channels that sway the RMS stay as they are. The caller measures what is left.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import mlx.core as mx
 
-from ..quant.basis import Basis
+from ..quant.basis import Basis, Change
 from ..quant.chunks import ALL, Reader, runs
+from .layers import Layer
 from .network import Network
 from .wiring import Call, agree
 
@@ -26,38 +28,54 @@ KEPT_CHANNELS = 8
 class Rotation:
     """How to rewrite each module that touches the stream. A guess, until logits confirm it."""
 
-    basis: Basis
+    changes: tuple[Change, ...]
+    """Applied in turn."""
     embeddings: list[str]
     norms: dict[str, mx.array]
     """Each norm's new weight."""
     readers: dict[str, mx.array]
     """The gain that each layer or router takes over from its norm."""
     writers: list[str]
+    head_gain: mx.array | None
+    """What the last norm multiplies by, if the head is tied and so cannot take that over."""
 
     def apply(self, network: Network) -> Network:
         """Rewrite a network, lazily."""
         for path in self.embeddings:
-            _rewrite(network, path, self.basis.stream)
+            _rewrite(network, path, self._stream)
         for path, gain in self.readers.items():
-            _rewrite(network, path, lambda weight, gain=gain: self.basis.reader(weight * gain))
+            _rewrite(network, path, lambda weight, gain=gain: self._reader(weight * gain))
         for path, weight in self.norms.items():
             network.modules[path].weight = weight
         for path in self.writers:
             layer = network.layers[path]
             layer.read = functools.partial(self._written, layer.read, layer.is_routed)
             if "bias" in layer:
-                layer.bias = self.basis.stream(layer.bias)
+                layer.bias = self._stream(layer.bias)
         return network
+
+    def then(self, change: Change) -> "Rotation":
+        return dataclasses.replace(self, changes=(*self.changes, change))
+
+    def _stream(self, h: mx.array) -> mx.array:
+        return functools.reduce(lambda x, change: change.stream(x), self.changes, h)
+
+    def _reader(self, weight: mx.array) -> mx.array:
+        return functools.reduce(lambda x, change: change.reader(x), self.changes, weight)
 
     def _written(self, read: Reader, routed: bool, index: slice | mx.array) -> mx.array:
         columns = read(index if routed else ALL).swapaxes(-1, -2)
-        return self.basis.stream(columns).swapaxes(-1, -2)[ALL if routed else index]
+        return self._stream(columns).swapaxes(-1, -2)[ALL if routed else index]
 
 
 def find_rotation(
-    network: Network, embeddings: Iterable[str], head: str, blocks: list[list[Call]]
+    network: Network, embeddings: Iterable[str], blocks: list[list[Call]], biases: bool
 ) -> Rotation | None:
-    """Sort the calls that probing recorded into norms, readers and writers, if they all fit."""
+    """Sort the calls that probing recorded into norms, readers and writers, if they all fit.
+
+    `biases` says whether the format has one for each group.
+    """
+    head = network.head
     embeddings, width = sorted(embeddings), network.layers[head].shape[-1]
     norms: dict[str, tuple[Call, float]] = {}
     readers: dict[str, str] = {}
@@ -82,14 +100,16 @@ def find_rotation(
     shares = {path: _shares(call.input) for path, (call, _) in norms.items()}
     tied, last = head in embeddings, readers[head]
     scales, kept = _tied_scales(gains[last], shares.values()) if tied else (mx.ones(width), [])
-    basis = _basis(network, head, scales, kept)
+    basis = _basis(network.layers[head], scales, kept, biases)
     weights = {path: mx.full(width, 1.0 - offset) for path, (_, offset) in norms.items()}
     # Scaling the stream raises a typical token's RMS by this much, so the gain makes up for it.
     gains = {path: gains[path] * mx.median(shares[path] @ scales**2).sqrt() for path in norms}
-    if tied:
-        weights[last] = gains[readers.pop(head)] / scales**2 - norms[last][1]
+    head_gain = gains[readers.pop(head)] / scales**2 if tied else None
+    if head_gain is not None:
+        weights[last] = head_gain - norms[last][1]
     mx.eval(weights, gains)
-    return Rotation(basis, embeddings, weights, {p: gains[n] for p, n in readers.items()}, writers)
+    taken = {path: gains[norm] for path, norm in readers.items()}
+    return Rotation((basis,), embeddings, weights, taken, writers, head_gain)
 
 
 def _tied_scales(gain: mx.array, shares: Iterable[mx.array]) -> tuple[mx.array, list[int]]:
@@ -103,15 +123,19 @@ def _tied_scales(gain: mx.array, shares: Iterable[mx.array]) -> tuple[mx.array, 
     return ratio.sqrt(), kept.tolist()
 
 
-def _basis(network: Network, head: str, scales: mx.array, kept: list[int]) -> Basis:
-    """Keep some channels, and turn the head's mean row to all ones, which group biases absorb."""
-    layer, total = network.layers[head], mx.zeros(scales.size)
-    for rows in runs(layer.shape):
-        total += layer.read(rows).sum(0)
+def _basis(head: Layer, scales: mx.array, kept: list[int], biases: bool) -> Basis:
+    """Keep some channels, and turn the head's mean row, often half its energy, to where it is free.
+
+    That is all ones if group biases can absorb it, or else one channel, whose scale can.
+    """
+    total, channels = mx.zeros(scales.size), mx.arange(scales.size)
+    for rows in runs(head.shape):
+        total += head.read(rows).sum(0)
         mx.eval(total)
-    axes = [(mx.arange(scales.size) == channel) * 1.0 for channel in kept]
+    axes = [(channels == channel) * 1.0 for channel in kept]
     mixed = mx.ones(scales.size) - sum(axes)
-    return Basis.of(scales, [*zip(axes, axes, strict=True), (total * scales * mixed, mixed)])
+    home = mixed if biases else (channels == mixed.argmax()) * 1.0
+    return Basis.of(scales, [*zip(axes, axes, strict=True), (total * scales * mixed, home)])
 
 
 def _shares(x: mx.array) -> mx.array:

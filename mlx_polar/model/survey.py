@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from ..errors import PolarError
 from .blocks import Past, enter, refill, run_block, stream_of
@@ -30,14 +31,47 @@ class Survey:
     """The largest activation seen."""
 
     @property
+    def last(self) -> list[str]:
+        """The layers that are quantized after the blocks."""
+        return [path for stage in self.stages[-1] for path in stage.layers]
+
+    @property
     def width(self) -> int:
         return stream_of(self.outputs[0]).shape[-1]
 
 
-def survey(open_network: Callable[[], Network], tokens: mx.array) -> Survey:
-    """Probe a model with a few tokens (batch, length), or refuse it by name."""
-    head, outputs, hidden = _run_whole(open_network, tokens)
+def survey(open_network: Callable[[], Network], tokens: mx.array, biases: bool = True) -> Survey:
+    """Probe a model with a few tokens (batch, length), or refuse it by name.
+
+    `biases` is for the rotation: whether the format has one for each group.
+    """
     network = open_network()
+    refusal = PolarError(
+        f"{network.name} does not simply run its blocks in turn, which calibration needs. "
+        "Use --method rtn or --method polarquant."
+    )
+    if [path for path in network.route if path not in network.layers] != network.blocks:
+        raise refusal
+    outputs, hidden = _run_whole(open_network, tokens)
+    if network.shares_caches and not agree(open_network().forward(tokens), hidden):
+        raise refusal
+    try:
+        return _probe(network, tokens, outputs, hidden, biases)
+    except (_Unlike, ValueError, TypeError, IndexError, AttributeError) as error:
+        # The model's own code may raise anything when its blocks answer from memory.
+        raise refusal from error
+
+
+class _Unlike(Exception):
+    """Block by block, the model computes something else than in one pass."""
+
+
+def _probe(
+    network: Network, tokens: mx.array, outputs: list[Any], hidden: mx.array, biases: bool
+) -> Survey:
+    head = network.head
+    if not all(isinstance(x, mx.array | int | float | None) for _, x in tree_flatten(outputs)):
+        raise _Unlike
 
     def output(index: int) -> Any:
         """Older blocks answer with the latest stream, as they will during calibration."""
@@ -46,10 +80,6 @@ def survey(open_network: Callable[[], Network], tokens: mx.array) -> Survey:
     past = Past(tokens, enter(network, tokens), output)
     mx.eval(past.entry)
     entered = network.release_entry(past.entry, but=head)
-    refusal = PolarError(
-        f"{network.name} passes state between its blocks in a way that calibration cannot "
-        "follow. Use --method rtn or --method polarquant."
-    )
     known: dict[tuple, tuple[str, list[Stage]]] = {}
     wiring: list[list[Stage]] = []
     calls: list[list[Call]] = []
@@ -58,7 +88,7 @@ def survey(open_network: Callable[[], Network], tokens: mx.array) -> Survey:
         run = functools.partial(run_block, network, index, past)
         probe = Probe(network, network.modules_in(path), run)
         if not all(map(agree, arrays_in(probe.output), arrays_in(outputs[index]))):
-            raise refusal
+            raise _Unlike
         # Blocks of one build are probed once, but every block's folds are put to the test.
         build = tuple((call.path.removeprefix(path), call.input.shape) for call in probe.calls)
         first, stages = known.get(build, (path, []))
@@ -80,17 +110,15 @@ def survey(open_network: Callable[[], Network], tokens: mx.array) -> Survey:
         probe = Probe(network, rest, run)
         wiring.append([Stage((head,), fold=s.fold) for s in probe.stages() if head in s.layers])
     if not agree(probe.calls[-1].input, hidden):
-        raise refusal
+        raise _Unlike
     calls.append(probe.calls)
     values = arrays_in([(call.input, call.output) for block in calls for call in block] + outputs)
     peak = mx.stack([mx.abs(x).max().astype(mx.float32) for x in values]).max().item()
-    return Survey(head, outputs, wiring, find_rotation(network, entered, head, calls), peak)
+    return Survey(head, outputs, wiring, find_rotation(network, entered, calls, biases), peak)
 
 
-def _run_whole(
-    open_network: Callable[[], Network], tokens: mx.array
-) -> tuple[str, list[Any], mx.array]:
-    """Check every weight, and give the head's path, each block's output and the head's input."""
+def _run_whole(open_network: Callable[[], Network], tokens: mx.array) -> tuple[list[Any], mx.array]:
+    """Check every weight, and give each block's output and the head's input."""
     network = open_network()
     network.check_finite(network.outside)
     for path in network.outer:
@@ -102,7 +130,8 @@ def _run_whole(
         network.check_finite(network.tensors_in(network.blocks[index]))
         outputs.append(refill(output, arrays_in(output)))
 
-    hidden = network.forward(tokens, keep)
+    network.on_block = keep
+    hidden = network.forward(tokens, cached=False)
     if not mx.isfinite(hidden).all():
         raise PolarError(f"This {network.name} model's activations are not finite.")
-    return network.head, outputs, hidden
+    return outputs, hidden

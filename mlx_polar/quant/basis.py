@@ -1,15 +1,21 @@
-"""A change of basis for the residual stream, h → hM, that takes O(n log n) to apply."""
+"""Changes of basis for the residual stream, h → hM."""
 
+import functools
 from dataclasses import dataclass
 
 import mlx.core as mx
 
+from .chunks import Reader, Weight, runs
 from .hadamard import rotate, signs
+from .linalg import ridge
 
 
 @dataclass(frozen=True)
 class Basis:
-    """M = diag(scales)·Q. Q is random signs, a Hadamard block of the whole width, then mirrors."""
+    """M = diag(scales)·Q. Q is random signs, a Hadamard block of the whole width, then mirrors.
+
+    It takes O(n log n) to apply.
+    """
 
     scales: mx.array
     """(n,)"""
@@ -49,6 +55,56 @@ class Basis:
     def _orthogonal(self, x: mx.array) -> mx.array:
         x = rotate(x * signs(x.shape[-1]), x.shape[-1])
         return x - x @ self.left @ self.right
+
+
+@dataclass(frozen=True)
+class Tilt:
+    """M = I + a small dense matrix, which is held in 4 bits to keep its file small."""
+
+    words: mx.array
+    scales: mx.array
+    biases: mx.array
+
+    @classmethod
+    def fit(cls, head: Weight, rounded: Reader, gain: mx.array, counts: mx.array) -> "Tilt":
+        """The tilt after which a rounded head, behind a norm's `gain`, is nearest to the exact one.
+
+        Rows count by their tokens' `counts`, so the errors of frequent tokens all but vanish.
+        """
+        n = gain.size
+        share = (counts / counts.sum() + 0.3 / counts.size) / 1.3
+        gram, mean = mx.zeros((2 * n, n)), mx.zeros(2 * n)
+        for rows in runs(head.shape):
+            both = mx.concatenate([head.read(rows) - rounded(rows), rounded(rows)], 1)
+            both = both * mx.tile(gain, 2)
+            gram = mx.addmm(gram, (both * share[rows, None]).T, both[:, n:])
+            mean = mean + share[rows] @ both
+            mx.eval(gram, mean)
+        # What all logits have in common makes no difference.
+        cross, gram = mx.split(gram - mx.outer(mean, mean[n:]), 2)
+        return cls(*mx.quantize(ridge(cross, gram, 0.1), 32, 4))
+
+    def stream(self, h: mx.array) -> mx.array:
+        return h @ self._matrices[0]
+
+    def reader(self, weight: mx.array) -> mx.array:
+        return weight @ self._matrices[1].T
+
+    def back(self, h: mx.array) -> mx.array:
+        return h @ self._matrices[1]
+
+    @functools.cached_property
+    def _matrices(self) -> tuple[mx.array, mx.array]:
+        matrix = mx.eye(len(self.words)) + mx.dequantize(
+            self.words, self.scales, self.biases, 32, 4
+        )
+        mx.eval(matrix)
+        inverse = mx.linalg.inv(matrix, stream=mx.cpu)
+        mx.eval(inverse)
+        return matrix, inverse
+
+
+Change = Basis | Tilt
 
 
 def _unit(x: mx.array) -> mx.array:

@@ -4,7 +4,6 @@ A group stands for `scale·level + offset`. The solver sees groups as (batch, co
 and candidate scales and offsets as (batch, candidate, row).
 """
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

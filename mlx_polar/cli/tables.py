@@ -1,0 +1,117 @@
+"""Each command's result, for people."""
+
+from collections.abc import Iterable, Sequence
+
+from ..progress import gigabytes
+
+
+def convert(report: dict, settings: dict) -> str:
+    size = f"{gigabytes(report['size_bytes'])}, {report['bpw']:.3f} bits per weight"
+    if settings.get("dry_run"):
+        rows = [(path, *layout.values()) for path, layout in report["layers"].items()]
+        rows += [(path, "-", "-") for path in report["unquantized"]]
+        return f"{table(('Layer', 'Bits', 'Group'), rows)}\n\nThe plan takes {size}."
+    if report["path"] is None:
+        return "This rank is done. Rank 0 writes the checkpoint."
+    lines = [f"Wrote {report['path']}: {size}."]
+    if report["kl"] is not None:
+        lines.append(
+            f"On {report['tokens']:,} held-back tokens: KL {report['kl']:.4f} nats a token, "
+            f"top-1 agreement {report['top1']:.1%}."
+        )
+    return "\n".join(lines)
+
+
+def evaluate(rows: list[dict], settings: dict) -> str:
+    header = ["Model", "Size", "bpw", "Perplexity"]
+    cells = [
+        [r["model"], gigabytes(r["size_bytes"]), f"{r['bpw']:.3f}"]
+        + [f"{r['ppl']:.3f} ± {r['ppl_error']:.3f}"]
+        for r in rows
+    ]
+    first = rows[0]
+    if first["reference"]:
+        header += ["KL", "KL p99", "Top-1"]
+        for line, r in zip(cells, rows, strict=True):
+            line += [
+                f"{r['kl']:.4f} ± {r['kl_error']:.4f}",
+                f"{r['kl_p99']:.3f}",
+                f"{r['top1']:.1%}",
+            ]
+    return (
+        f"{table(header, cells)}\n\n{first['text']}: {first['tokens']:,} tokens in "
+        f"{first['windows']:,} windows of {first['sequence_length']:,}, stride {first['stride']:,}. "
+        "± is one standard error."
+        + (f" KL is from {first['reference']}, in nats a token." if first["reference"] else "")
+    )
+
+
+def drift(report: dict, settings: dict) -> str:
+    header = ("Block", "Drift KL", "Relative error", "KS", "KS p", "Variance")
+    sections = []
+    for model in report["models"]:
+        blocks = enumerate(model["blocks"], 1)
+        rows = [(number, *(f"{value:.3g}" for value in block.values())) for number, block in blocks]
+        sections.append(f"{model['model']}\n{table(header, rows)}")
+    header = ("Model", "Perplexity", "Drift KL", "Relative error", "Not normal", "Variance growth")
+    totals = [
+        (m["model"], f"{m['ppl']:.3f}", f"{m['total_drift_kl']:.4g}")
+        + (f"{m['total_relative_error']:.3g}", f"{m['not_normal']:.0%}")
+        + (f"{m['variance_growth']:.3g}x",)
+        for m in report["models"]
+    ]
+    sections.append(f"Totals\n{table(header, totals)}")
+    closing = (
+        f"{report['text']}: {report['tokens']:,} tokens in windows of "
+        f"{report['sequence_length']:,}, against {report['reference']}."
+    )
+    if report["correlation"] is not None:
+        closing += (
+            f"\nTotal drift KL and log-perplexity correlate at r = {report['correlation']:.4f}."
+        )
+    return "\n\n".join([*sections, closing])
+
+
+def benchmark(rows: list[dict], settings: dict) -> str:
+    def spread(row: dict, key: str) -> str:
+        return f"{row[key]:.3g} ({row[f'{key}_min']:.3g} to {row[f'{key}_max']:.3g})"
+
+    timings = {
+        "Load, s": "load_seconds",
+        "First token, s": "first_token_seconds",
+        "Prompt, tokens/s": "prompt_tps",
+        "Decode, tokens/s": "decode_tps",
+    }
+    cells = [
+        (row["model"] + (f" ({row['mode']})" if row["mode"] else ""),)
+        + tuple(spread(row, key) for key in timings.values())
+        + (gigabytes(row["peak_bytes"]), "yes" if row["fits_16gb_mac"] else "no")
+        for row in rows
+    ]
+    first = rows[0]
+    return (
+        f"{table(('Model', *timings, 'Peak', 'Fits 16 GB'), cells)}\n\n{first['chip']}: median "
+        f"(range) of {first['repeats']} runs, with {first['prompt_tokens']} tokens of prompt and "
+        f"{first['generation_tokens']} generated. The fit is for a Mac and {first['context']:,} tokens."
+    )
+
+
+def parity(report: dict, settings: dict) -> str:
+    rows = [
+        (c["check"], c["against"], f"{c['difference']:.1e}", f"{c['tolerance']:.1e}")
+        + ("ok" if c["passed"] else "MISMATCH",)
+        for c in report["checks"]
+    ]
+    alone = "" if report["gpu"] else " There is no GPU, so this checks the CPU against float64."
+    header = ("Check", "Against", "Difference", "Tolerance", "")
+    return f"Device: {report['device']}.{alone}\n\n{table(header, rows)}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence]) -> str:
+    """The first column is set left, the others right."""
+    lines = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
+        for line in lines
+    )
