@@ -61,8 +61,8 @@ def page(results: dict[str, dict]) -> str:
     untried = [f"| `{name}` | It {reason}. |" for name, reason in tiny_configs.UNSUPPORTED.items()]
     return f"""# Supported models
 
-`python benchmarks/architectures.py --write docs/models.md` writes this page, here for mlx-lm
-{mlx_lm.__version__}. It builds each model type tiny, with random weights, calibrates it in both formats,
+`python benchmarks/architectures.py --write docs/models.md` writes this page. It builds each model
+type of mlx-lm {mlx_lm.__version__} tiny, with random weights, calibrates it in both formats,
 reloads it with stock mlx-lm and compares its logits with the source's.
 
 ## Calibrated: {len(good)} types

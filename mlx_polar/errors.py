@@ -2,4 +2,4 @@
 
 
 class PolarError(ValueError):
-    """A request that cannot be met. The message names the cause and, where there is one, the fix."""
+    """A request that cannot be met. The message names the cause, and the fix if there is one."""

@@ -29,12 +29,12 @@ def chip() -> str:
 
 
 @contextlib.contextmanager
-def working() -> Iterator[None]:
-    """During a long job, keep a Mac awake and MLX from hoarding freed buffers."""
-    awake = sys.platform == "darwin" and subprocess.Popen(
-        ["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())]
-    )
-    limit = mx.set_cache_limit(2**28)
+def working(spare_bytes: int = 2**30) -> Iterator[None]:
+    """During a long job, keep a Mac awake and MLX from hoarding more than `spare_bytes`."""
+    awake = None
+    if sys.platform == "darwin":
+        awake = subprocess.Popen(["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())])
+    limit = mx.set_cache_limit(spare_bytes)
     try:
         yield
     finally:

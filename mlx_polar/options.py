@@ -100,7 +100,7 @@ class Options:
 
     def _check_combinations(self) -> None:
         def given(*names: str) -> list[str]:
-            defaults = (None, {}, "normal")
+            defaults: tuple = (None, {}, "normal")
             return [flag(name) for name in names if getattr(self, name) not in defaults]
 
         def refuse(flags: list[str], reason: str) -> None:

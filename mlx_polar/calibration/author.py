@@ -56,7 +56,8 @@ def write(source: Checkpoint, shape: tuple[int, int], seed: int, dtype: mx.Dtype
 
 def _borrowed(source: Checkpoint, shape: tuple[int, int], seed: int) -> np.ndarray:
     """The stand-in's text, in the source's tokens."""
-    stand_in, start, tokens = Checkpoint(STAND_IN), leading_tokens(source.tokenizer), []
+    stand_in, start = Checkpoint(STAND_IN), leading_tokens(source.tokenizer)
+    tokens: list[int] = []
     count, length = shape[0], shape[1] - len(start)
     while len(tokens) < count * length:
         for row in write(stand_in, (count, 512), seed + len(tokens), stand_in.dtype).tolist():
@@ -73,15 +74,16 @@ def _resident(source: Checkpoint, bits: int | None, dtype: mx.Dtype) -> nn.Modul
         plain = is_layer(module) and hasattr(module, "to_quantized")
         return plain and bool(source.outline.rules[path]) and module.weight.shape[-1] % 64 == 0
 
-    originals = [m.parameters() for _, m in model.named_modules() if is_layer(m)]
-    paths = [path for path, m in model.named_modules() if is_layer(m)]
+    # The largest go first, while there is most room for them.
+    paths = sorted(source.outline.layers, key=lambda path: source.outline.layers[path].size)
+    originals = {path: m.parameters() for path, m in model.named_modules() if is_layer(m)}
     if dtype != source.dtype and "polar" not in source.config:
         model.set_dtype(dtype)
     if bits:
         nn.quantize(model, 64, bits, class_predicate=wanted)
     modules = dict(model.named_modules())
     for path in reversed(paths):
-        mx.eval(originals.pop())
+        mx.eval(originals.pop(path))
         mx.eval(modules[path].parameters())
     mx.eval(model.parameters())
     if mx.default_device() == mx.cpu:
@@ -89,6 +91,7 @@ def _resident(source: Checkpoint, bits: int | None, dtype: mx.Dtype) -> nn.Modul
         network = Network(model)
         for path in network.layers if bits is None else []:
             network.load(path)
+        network.layers[network.head].in_runs = bits is not None
     return model
 
 

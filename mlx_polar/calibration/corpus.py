@@ -63,7 +63,9 @@ class Corpus:
             if self.rows:
                 document = self._encode(tokenizer, *self.rows[index])
             else:
-                document = tokenizer.encode(passages[index], add_special_tokens=False)
+                document = tokenizer.encode(
+                    passages[index], add_special_tokens=False, verbose=False
+                )
             tokens += document if tokens or document[: len(start)] != start else document[1:]
             # Plain text gives more than is needed, so that samples come from many passages.
             if len(tokens) >= count * length * (1 if self.rows else 4):
@@ -77,7 +79,7 @@ class Corpus:
     def tokens(self, tokenizer: Any) -> list[int]:
         """The whole file, in order."""
         if not self.rows:
-            return tokenizer.encode(self.text, add_special_tokens=False)
+            return tokenizer.encode(self.text, add_special_tokens=False, verbose=False)
         return [token for row in self.rows for token in self._encode(tokenizer, *row)]
 
     def _parse(self, number: int, line: str) -> dict:
@@ -101,7 +103,7 @@ class Corpus:
 
     def _encode(self, tokenizer: Any, number: int, row: dict) -> list[int]:
         if "messages" not in row:
-            tokens, end = tokenizer.encode(row["text"]), tokenizer.eos_token_id
+            tokens, end = tokenizer.encode(row["text"], verbose=False), tokenizer.eos_token_id
             return tokens if end is None or tokens[-1:] == [end] else [*tokens, end]
         if not tokenizer.has_chat_template:
             raise PolarError(
@@ -141,7 +143,7 @@ def _is_row(line: str) -> bool:
 
 def _passages(text: str) -> list[str]:
     """Cut after a line where one ends nearby."""
-    text, passages, start = text.strip("\n") + "\n", [], 0
+    text, passages, start = text.strip() + "\n", [], 0
     while start < len(text):
         stop = text.find("\n", start + _PASSAGE, start + 2 * _PASSAGE) + 1 or start + 2 * _PASSAGE
         passages.append(text[start:stop])

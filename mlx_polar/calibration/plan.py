@@ -3,7 +3,7 @@
 import fnmatch
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import mlx.core as mx
 
@@ -53,7 +53,7 @@ def choices(network: Network, options: Options, dtype: mx.Dtype) -> dict[str, li
 
 def _pins(network: Network, options: Options) -> dict[str, int]:
     """A pattern is a glob for a layer's path or any run of its parts. The last match wins."""
-    pins = {}
+    pins: dict[str, int] = {}
     for pattern, bits in options.layer_bits.items():
         found = [path for path in network.layers if fnmatch.fnmatch(f".{path}.", f"*.{pattern}.*")]
         if not found:
@@ -98,7 +98,7 @@ def total_bytes(network: Network, plan: Plan, dtype: mx.Dtype) -> int:
     return others + sum(layer_bytes(network, p, plan.get(p), dtype) for p in network.layers)
 
 
-def smallest(network: Network, choices: Mapping[str, list[Grid]]) -> Plan:
+def smallest(network: Network, choices: Mapping[str, Sequence[Grid]]) -> Plan:
     return {
         path: min(grids, key=lambda grid: grid.nbytes(network.layers[path].shape))
         for path, grids in choices.items()
@@ -116,9 +116,10 @@ def expected_bytes(network: Network, options: Options, dtype: mx.Dtype) -> int:
     if not options.sized:
         return least
     if size_limit(network, options) < least:
+        bpw = math.ceil(800 * least / network.size) / 100
         raise PolarError(
             f"No plan meets that size. The smallest possible is {least:,} bytes "
-            f"({gigabytes(least)}), or {math.ceil(800 * least / network.size) / 100} bits per weight."
+            f"({gigabytes(least)}), or {bpw} bits per weight."
         )
     return min(size_limit(network, options), int(1.2 * network.size) + least)
 

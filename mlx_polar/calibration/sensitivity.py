@@ -52,10 +52,7 @@ class Sensitivity:
         for batch in self.stream.tokens:
 
             def final(hidden: mx.array) -> mx.array:
-                seen = []
-                with intercept([(layer, lambda call, x: seen.append(x) or call(x))]):
-                    run_block(network, index, self.stream.past(index, batch, hidden))
-                return seen[-1]
+                return self.stream.run(index, batch, [path], hidden=hidden)[1][path][0]
 
             hidden = self.stream.hidden(index - 1, batch)
             states = final(hidden)

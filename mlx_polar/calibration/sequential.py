@@ -41,10 +41,10 @@ class Calibrator:
 
     def outer(self, open_network: Callable[[], Network]) -> dict[str, Quantized]:
         """The embeddings go first, so that the blocks cancel their error."""
-        solved, plan = {}, self.solver.plan
+        solved: dict[str, Quantized] = {}
         for path in sorted(set(self.network.outer) - set(self.survey.last)):
             self.network.load(path)
-            if path not in plan:
+            if path not in self.solver.plan:
                 continue
             if path == self.survey.head and self.method == "cec":
                 solved |= self.solver.cec([path], None, self._final_states(open_network))

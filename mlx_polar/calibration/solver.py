@@ -66,7 +66,7 @@ class Solver:
                 s = s * signs(n)  # Free, and no structure in the weights survives it.
             stats.hessian = stats.hessian / s / s[:, None]
 
-        solved = {}
+        solved: dict[str, Tensors] = {}
         for size in sorted({self.plan[path].group_size for path in paths}):
             members = [path for path in paths if self.plan[path].group_size == size]
             plan = self._feedback(stats.hessian[None], self.plan[members[0]], damping)
@@ -117,7 +117,8 @@ class Solver:
         return feedback(grid.basis(grid.basis(hessian).swapaxes(1, 2)), grid.group_size, damping)
 
     def _round(self, paths: list[str], plan: Feedback, target: Callable) -> dict[str, Tensors]:
-        solved, stacks = {}, {}
+        solved: dict[str, Tensors] = {}
+        stacks: dict[Grid, list[str]] = {}
         for path in paths:
             grid, outputs = self.plan[path], self.outputs(path)
             if outputs is None:

@@ -56,7 +56,12 @@ class Stream:
         return self._read(f"hidden{index}", batch)
 
     def run(
-        self, index: int, batch: int, watched: Iterable[str] = (), silent: Iterable[str] = ()
+        self,
+        index: int,
+        batch: int,
+        watched: Iterable[str] = (),
+        silent: Iterable[str] = (),
+        hidden: mx.array | None = None,
     ) -> tuple[Any, dict[str, tuple]]:
         """A block's lazy output, and the arguments of the watched layers."""
         known, seen = self.inputs.setdefault(batch, {}), {}
@@ -72,7 +77,7 @@ class Stream:
         handlers = [(layers[path], handler(path)) for path in {*watched, *known}]
         handlers += [(layers[path], silence) for path in silent]
         with self.network.using(self.weights), intercept(handlers):
-            output = run_block(self.network, index, self.past(index, batch))
+            output = run_block(self.network, index, self.past(index, batch, hidden))
         known |= {path: seen[path][0] for path in self.keep.intersection(watched)}
         return output, seen
 

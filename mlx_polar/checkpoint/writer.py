@@ -35,7 +35,8 @@ def write_shards(folder: Path, parts: list[Path], parameters: int) -> None:
         if not shards or sum(p.stat().st_size for p in [*shards[-1], part]) > SHARD_BYTES:
             shards.append([])
         shards[-1].append(part)
-    places, size = {}, 0
+    places: dict[str, str] = {}
+    size = 0
     for number, members in enumerate(shards, 1):
         count = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
         name = f"model{count}.safetensors"
@@ -53,7 +54,9 @@ def write_config(
 ) -> None:
     """The source's config, with the output's layout in place of its own. Shards come first."""
     config = _with_dtype(polar_format.undescribe(source.config), str(dtype).rpartition(".")[2])
-    layouts = {path: {"group_size": g.group_size, "bits": g.bits} for path, g in plan.items()}
+    layouts: dict[str, dict] = {
+        path: {"group_size": g.group_size, "bits": g.bits} for path, g in plan.items()
+    }
     if format == "polar":
         names = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
         scaled = {

@@ -1,4 +1,4 @@
-"""Each command's options. They are the keyword arguments of its function, which has the defaults."""
+"""Each command's options: the keyword arguments of its function, which has the defaults."""
 
 import argparse
 from collections.abc import Callable

@@ -40,8 +40,8 @@ def evaluate(rows: list[dict], settings: dict) -> str:
             ]
     return (
         f"{table(header, cells)}\n\n{first['text']}: {first['tokens']:,} tokens in "
-        f"{first['windows']:,} windows of {first['sequence_length']:,}, stride {first['stride']:,}. "
-        "± is one standard error."
+        f"{first['windows']:,} windows of {first['sequence_length']:,}, "
+        f"stride {first['stride']:,}. ± is one standard error."
         + (f" KL is from {first['reference']}, in nats a token." if first["reference"] else "")
     )
 
@@ -92,7 +92,8 @@ def benchmark(rows: list[dict], settings: dict) -> str:
     return (
         f"{table(('Model', *timings, 'Peak', 'Fits 16 GB'), cells)}\n\n{first['chip']}: median "
         f"(range) of {first['repeats']} runs, with {first['prompt_tokens']} tokens of prompt and "
-        f"{first['generation_tokens']} generated. The fit is for a Mac and {first['context']:,} tokens."
+        f"{first['generation_tokens']} generated. "
+        f"The fit is for a Mac and {first['context']:,} tokens."
     )
 
 

@@ -66,10 +66,14 @@ class Conversion:
             else:
                 tensors[name] = network.tensor(name)
         for stage in stages:
-            layer = solved.get(stage.layers[0])
-            scaled = layer and layer.channel_scales is not None
-            if layer and scaled and stage.fold and not isinstance(layer.grid, Polar):
-                tensors |= stage.fold.apply(layer.channel_scales, tensors)
+            first = solved.get(stage.layers[0])
+            if (
+                first
+                and stage.fold
+                and first.channel_scales is not None
+                and not isinstance(first.grid, Polar)
+            ):
+                tensors |= stage.fold.apply(first.channel_scales, tensors)
         for name in tensors.keys() & names:
             tensors[name] = tensors[name].astype(network.stored_dtype(name, self.dtype))
         mx.eval(tensors)

@@ -43,7 +43,7 @@ def convert(model: str | Path, mlx_path: str | Path = "mlx_model", **settings: A
     forecast.check(forecast.forecast(source, options, size), options, out)
 
     team = Team()
-    with machine.working(), _workspace(out, source, options, corpus, team) as work:
+    with machine.working(2**28), _workspace(out, source, options, corpus, team) as work:
         job = Conversion(source, options, dtype, team, work)
         if options.calibrated:
             found = survey(

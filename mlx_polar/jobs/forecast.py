@@ -52,7 +52,8 @@ def forecast(source: Checkpoint, options: Options, size: float) -> Forecast:
     memory = _PROGRAM + max(vocabulary + 16 * width**2, in_block + 4 * block * options.measured)
     passes = 4.0 if options.method == "cec" else 2.0
     if not options.calibration:
-        memory = max(memory, _PROGRAM + (author.choose(source).nbytes or 1e9) + 0.0)
+        copy = author.choose(source).nbytes or 1e9
+        memory = max(memory, _PROGRAM + copy + min(author.CACHE_BYTES, 3 * copy))
         passes += 2
     disk = 2 * size + 6 * 4 * tokens * width
     if options.measured:

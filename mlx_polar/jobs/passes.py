@@ -31,6 +31,7 @@ def round_plainly(job: Conversion, plan: Plan) -> None:
         solved = {}
         for path in (name for name in names if name in plan):
             network.layers[path].load(remember=False)
+            network.check_finite([path])
             solved[path] = by_runs(network.layers[path], plan[path])
             network.layers[path].release()
         job.store(number, network, names, solved)

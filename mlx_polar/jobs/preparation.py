@@ -85,7 +85,7 @@ def rotation(job: Conversion, survey: Survey, samples: Samples) -> Rotation | No
         network, grid = job.source.network(), Affine(bits, 32, mx.float32)
         for layer in network.layers.values():
             if layer.shape[-1] % 32 == 0:
-                layer.read = lambda i, read=layer.read: grid.dequantize(grid.nearest(read(i)))
+                layer.change(lambda weight: grid.dequantize(grid.nearest(weight)))
         return network
 
     outline = job.source.outline

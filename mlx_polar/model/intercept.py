@@ -19,7 +19,8 @@ def intercept(handlers: Iterable[tuple[nn.Module, Handler]]) -> Iterator[None]:
         for module, handler in handlers:
             stack = vars(module).setdefault("_handlers", [])
             if not stack:
-                object.__setattr__(module, "__class__", _intercepted(type(module)))
+                own: type = type(module)
+                object.__setattr__(module, "__class__", _intercepted(own))
             stack.append(handler)
             modules.append(module)
         yield

@@ -39,6 +39,8 @@ class Layer(nn.Module):
         self.read = _reader(stored)
         self._stored: Callable[[], Any] | None = stored.parameters
         self.shape: tuple[int, ...] = self.read(ALL).shape
+        self.in_runs = False
+        """Whether calls go through `project`, which is not lazy."""
         if "bias" in stored:
             self.bias = stored.bias
 
@@ -71,6 +73,8 @@ class Layer(nn.Module):
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         if self.is_embedding:
             return self.read(x)
+        if self.in_runs:
+            return self.project(x)
         plain = nn.Module()
         plain.weight = self.weight
         if "bias" in self:
@@ -78,7 +82,7 @@ class Layer(nn.Module):
         return self.kind.__call__(plain, x, *args, **kwargs)
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return x @ self.weight.T
+        return self.project(x) if self.in_runs else x @ self.weight.T
 
     def project(self, x: mx.array) -> mx.array:
         """The layer as a head, (..., n) to (..., rows), evaluated a run of rows at a time."""
@@ -92,6 +96,11 @@ class Layer(nn.Module):
             total = total + gradient[..., rows] @ self.read(rows)
             mx.eval(total)
         return total
+
+    def change(self, rewrite: Callable[[mx.array], mx.array]) -> None:
+        """Pass the weight through a function that treats each row by itself."""
+        read = self.read
+        self.read = lambda index: rewrite(read(index))
 
     def load(self, remember: bool = True) -> None:
         """Read the stored tensors. A run of calls is quicker if it remembers their floats."""

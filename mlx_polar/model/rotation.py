@@ -44,7 +44,7 @@ class Rotation:
         for path in self.embeddings:
             _rewrite(network, path, self._stream)
         for path, gain in self.readers.items():
-            _rewrite(network, path, lambda weight, gain=gain: self._reader(weight * gain))
+            _rewrite(network, path, functools.partial(self._reader, gain))
         for path, weight in self.norms.items():
             network.modules[path].weight = weight
         for path in self.writers:
@@ -60,8 +60,8 @@ class Rotation:
     def _stream(self, h: mx.array) -> mx.array:
         return functools.reduce(lambda x, change: change.stream(x), self.changes, h)
 
-    def _reader(self, weight: mx.array) -> mx.array:
-        return functools.reduce(lambda x, change: change.reader(x), self.changes, weight)
+    def _reader(self, gain: mx.array, weight: mx.array) -> mx.array:
+        return functools.reduce(lambda x, change: change.reader(x), self.changes, weight * gain)
 
     def _written(self, read: Reader, routed: bool, index: slice | mx.array) -> mx.array:
         columns = read(index if routed else ALL).swapaxes(-1, -2)
@@ -164,7 +164,6 @@ def _read_from(x: mx.array, normed: dict[str, mx.array]) -> str | None:
 def _rewrite(network: Network, path: str, change: Callable[[mx.array], mx.array]) -> None:
     module = network.modules[path]
     if path in network.layers:
-        read = module.read
-        module.read = lambda index: change(read(index))
+        module.change(change)
     else:
         module.weight = change(module.weight)

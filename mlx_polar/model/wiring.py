@@ -93,7 +93,7 @@ class Probe:
     def holds(self, stages: Iterable[Stage]) -> bool:
         """Whether the block computes the same after random scales go through the stages' folds."""
         handlers: dict[str, Handler] = {}
-        tensors = {}
+        tensors: dict[str, mx.array] = {}
         folds = [(stage, stage.fold) for stage in stages if stage.fold]
         for _, fold in folds:
             tensors |= self.network.parameters(fold.producer)

@@ -25,7 +25,8 @@ def nearest(x: mx.array, bits: int) -> mx.array:
     """The index of the centroid nearest to each value, as uint8."""
     table = _table(bits)
     position = (mx.clip(x, -_REACH, _REACH * 0.99) + _REACH) * (table.size / 2 / _REACH)
-    return (table[position.astype(mx.uint32)] + position).astype(mx.uint8)
+    bins = position.astype(mx.uint32) & (table.size - 1)  # A NaN must not read past the table.
+    return (table[bins] + position).astype(mx.uint8)
 
 
 @functools.cache

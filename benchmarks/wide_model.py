@@ -1,0 +1,132 @@
+"""Convert a random model of Qwen3.5-9B's width and vocabulary, cut to a few blocks.
+
+memory    the time and peak memory of the whole command
+counts    each block's time, the operations that it launches and its calls to `eval`
+sampling  the peak memory of sampling from the 4-bit copy, as on a 16 GB Mac
+"""
+
+import argparse
+import collections
+import io
+import json
+import re
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import harness
+import mlx.core as mx
+import tiny_configs
+import tiny_models
+from mlx.utils import tree_flatten
+
+import mlx_polar
+from mlx_polar.calibration import author
+from mlx_polar.calibration.sequential import Calibrator
+from mlx_polar.checkpoint.checkpoint import Checkpoint
+from mlx_polar.jobs.benchmark import MAC_16GB
+
+NINE_B = {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "vocab_size": 248_320,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "tie_word_embeddings": False,
+}
+# These only describe memory differently, and launch nothing.
+VIEWS = {"Broadcast", "Reshape", "Slice", "Split", "Transpose", "Squeeze", "ExpandDims", "Flatten"}
+VIEWS |= {"Unflatten", "AsStrided", "StopGradient", "View", "Load"}
+
+
+def build(folder: Path, blocks: int, vocabulary: int, interval: int) -> Path:
+    """One shard a tensor, so that building takes little memory. Every `interval`th block attends."""
+    shape = NINE_B | {"vocab_size": vocabulary, "full_attention_interval": interval}
+    config = tiny_configs.config("qwen3_5", **shape, num_hidden_layers=blocks)
+    module = tiny_configs.module("qwen3_5")
+    initial = tree_flatten(module.Model(module.ModelArgs.from_dict(config)).parameters())
+    folder.mkdir(parents=True)
+    pool = (mx.random.normal((2**26 + 2**12,), key=mx.random.key(0)) / 64).astype(mx.bfloat16)
+    for number, (name, x) in enumerate(initial):
+        if x.ndim == 2:
+            starts = range(number, number + -(-x.size // 2**26))
+            x = mx.concatenate([pool[s : s + 2**26] for s in starts])[: x.size].reshape(x.shape)
+        mx.save_safetensors(folder / f"model-{number}.safetensors", {name: x.astype(mx.bfloat16)})
+        initial[number] = None
+    (folder / "config.json").write_text(json.dumps(config))
+    tiny_models.save_tokenizer(folder)
+    return folder
+
+
+def profile(source: Path, options: dict) -> None:
+    """Convert, counting in each block. Walking the graphs takes time, which is left out."""
+    counts: collections.Counter = collections.Counter()
+    rows = []
+
+    def counting(own, kind):
+        def evaluate(*trees):
+            started, graph = time.perf_counter(), io.StringIO()
+            arrays = [x for _, x in tree_flatten(trees) if isinstance(x, mx.array)]
+            mx.export_to_dot(graph, *arrays)
+            names = re.findall(r'label ="(\w+)", shape=rectangle', graph.getvalue())
+            counts.update({kind: 1, "launches": sum(name not in VIEWS for name in names)})
+            counts["overhead"] += time.perf_counter() - started
+            return own(*trees)
+
+        return evaluate
+
+    def block(calibrator, index):
+        counts.clear()
+        started = time.perf_counter()
+        with (
+            patch.object(mx, "eval", counting(mx.eval, "eval")),
+            patch.object(mx, "async_eval", counting(mx.async_eval, "async_eval")),
+        ):
+            result = own_block(calibrator, index)
+        seconds = time.perf_counter() - started - counts.pop("overhead")
+        last = index == len(calibrator.network.blocks)
+        rows.append({"Block": "head" if last else index + 1, "Seconds": f"{seconds:.0f}"})
+        rows[-1] |= {name: f"{counts[name]:,}" for name in ("launches", "eval", "async_eval")}
+        return result
+
+    own_block = Calibrator.block
+    with patch.object(Calibrator, "block", block), tempfile.TemporaryDirectory() as out:
+        mlx_polar.convert(source, Path(out) / "out", **options)
+    harness.table(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=["memory", "counts", "sampling"])
+    parser.add_argument("--calibration", type=Path)
+    parser.add_argument("--blocks", type=int, default=2)
+    parser.add_argument("--num-samples", type=int, default=2)
+    parser.add_argument("--vocabulary", type=int, default=NINE_B["vocab_size"])
+    parser.add_argument("--interval", type=int, default=2, help="4 in the real model")
+    parser.add_argument("--out", type=Path, default=harness.HERE / "out")
+    args = parser.parse_args()
+    source = args.out / f"wide-{args.blocks}-{args.vocabulary}-{args.interval}"
+    if not source.exists():
+        build(source, args.blocks, args.vocabulary, args.interval)
+    if args.task == "counts":
+        profile(source, {"calibration": args.calibration, "num_samples": args.num_samples})
+    elif args.task == "memory":
+        with tempfile.TemporaryDirectory(dir=args.out) as out:
+            options = ["--calibration", args.calibration, "--num-samples", args.num_samples]
+            cost = harness.timed(harness.command("ours", source, Path(out) / "out", options))
+        print(f"{cost.seconds:.0f} s, peak {cost.peak_bytes / 1e9:.2f} GB")
+    else:
+        mx.reset_peak_memory()
+        with patch.object(author, "memory_limit", lambda: MAC_16GB):
+            author.write(Checkpoint(source), (args.num_samples, 4), 0, mx.bfloat16)
+        print(f"MLX's peak {mx.get_peak_memory() / 1e9:.2f} GB")
+
+
+if __name__ == "__main__":
+    main()

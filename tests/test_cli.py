@@ -1,0 +1,115 @@
+import dataclasses
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from support import digests, stock_kl
+
+from mlx_polar.checkpoint import hub
+from mlx_polar.cli import arguments, main
+from mlx_polar.options import Options
+
+QUICK = ["--num-samples", "8", "--sequence-length", "64"]
+SCRIPTS = Path(sys.executable).parent
+
+
+def test_the_installed_command_converts_with_compiled_kernels(llama, converted, tmp_path):
+    environment = {k: v for k, v in os.environ.items() if k != "MLX_DISABLE_COMPILE"}
+    command = [
+        SCRIPTS / "mlx_polar.convert",
+        "--hf-path",
+        llama,
+        "--mlx-path",
+        tmp_path / "o",
+        *QUICK,
+    ]
+    run = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
+    assert "left" in run.stderr and "bits per weight" in run.stdout and "KL" in run.stdout
+    expected = stock_kl(llama, converted / "cec")
+    assert stock_kl(llama, tmp_path / "o") == pytest.approx(expected, rel=0.2)
+
+
+@pytest.mark.parametrize("command", sorted(arguments.SUMMARIES))
+def test_help_answers_without_importing_mlx(command):
+    for start in ([SCRIPTS / f"mlx_polar.{command}"], ["-m", "mlx_polar", command]):
+        line = [sys.executable, "-X", "importtime", *start, "--help"]
+        run = subprocess.run(line, capture_output=True, text=True, check=True)
+        assert "usage" in run.stdout and "mlx.core" not in run.stderr
+
+
+def test_every_option_has_a_flag_and_is_in_the_manual():
+    manual = (Path(__file__).parents[1] / "docs" / "commands.md").read_text("utf-8")
+    flags = {action.dest for action in arguments.parser("convert")._actions}
+    assert {field.name for field in dataclasses.fields(Options)} <= flags
+    for command in arguments.SUMMARIES.keys() - {"generate"}:
+        for action in arguments.parser(command)._actions[1:]:
+            assert all(f"`{flag}" in manual for flag in action.option_strings)
+
+
+def test_an_error_is_one_line(tmp_path):
+    with pytest.raises(SystemExit, match=r"^mlx_polar.convert: .* has no config.json[^\n]*$"):
+        main(["convert", "--model", str(tmp_path), "--mlx-path", str(tmp_path / "out")])
+
+
+def test_a_dry_run_prints_the_plan(llama, tmp_path, capsys):
+    out = str(tmp_path / "out")
+    main(
+        ["convert", "--model", str(llama), "--mlx-path", out, "--dry-run", "--layer-bits", "lm_*=6"]
+    )
+    assert ["lm_head", "6", "64"] in [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert not list(tmp_path.iterdir())
+
+
+def test_measuring_commands_print_tables_json_and_plots(
+    llama, converted, text_file, tmp_path, capsys
+):
+    models = ["--model", str(converted / "cec"), str(converted / "rtn")]
+    against = ["--reference", str(llama), "--text", str(text_file), *QUICK]
+    main(["evaluate", *models, *against, "--json", "--plot", str(tmp_path / "kl.svg")])
+    rows = json.loads(capsys.readouterr().out)
+    assert rows[0]["kl"] < rows[1]["kl"] and "<svg" in (tmp_path / "kl.svg").read_text("utf-8")
+    main(["evaluate", *models, *against])
+    table = capsys.readouterr().out
+    assert f"{rows[0]['kl']:.4f} ±" in table and "504 tokens in 8 windows of 64, stride 63" in table
+    main(["drift", *models, *against])
+    assert "correlate at r =" in capsys.readouterr().out
+    main(
+        ["benchmark", *models, "--prompt-tokens", "8", "--generation-tokens", "4", "--repeats", "1"]
+    )
+    assert "Fits 16 GB" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("held", [[], ["model.safetensors"]])
+def test_upload(held, llama, tmp_path, monkeypatch):
+    sent = {}
+    api = SimpleNamespace(
+        create_repo=lambda repo, exist_ok: SimpleNamespace(repo_id=repo),
+        list_repo_files=lambda repo: held,
+        upload_folder=lambda repo_id, folder_path: sent.update({repo_id: digests(folder_path)}),
+    )
+    monkeypatch.setattr(hub, "HfApi", lambda: api)
+    line = ["convert", "--model", str(llama), "--mlx-path", str(tmp_path / "out")]
+    line += ["--method", "rtn", "--upload-repo", "me/tiny"]
+    monkeypatch.setattr(hub, "get_token", lambda: None)
+    with pytest.raises(SystemExit, match="hf auth login"):
+        main(line)
+    monkeypatch.setattr(hub, "get_token", lambda: "token")
+    if held:
+        with pytest.raises(SystemExit, match="already holds a model"):
+            main(line)
+    else:
+        main(line)
+    assert sent == ({} if held else {"me/tiny": digests(tmp_path / "out")})
+    assert (tmp_path / "out" / "README.md").exists()
+
+
+def test_the_example_runs(llama, tmp_path, monkeypatch, capsys):
+    example = Path(__file__).parents[1] / "examples" / "convert_and_chat.py"
+    monkeypatch.setattr(sys, "argv", [str(example), str(llama), str(tmp_path / "out")])
+    runpy.run_path(str(example), run_name="__main__")
+    assert "bits per weight, KL 0." in capsys.readouterr().out

@@ -1,0 +1,62 @@
+import re
+import shutil
+
+import pytest
+from polar_fixtures import edit_weights
+from support import QUICK, config_of, own_text, stock_kl, weight_bytes
+
+import mlx_polar
+from mlx_polar import PolarError
+
+
+@pytest.mark.parametrize("format", ["affine", "polar"])
+@pytest.mark.parametrize("target", [3.7, 5.2])
+def test_the_result_lands_within_one_percent_under_the_target(target, format, llama, tmp_path):
+    report = mlx_polar.convert(llama, tmp_path / "out", format=format, target_bpw=target, **QUICK)
+    assert 0.99 * target <= report["bpw"] <= target
+    assert report["size_bytes"] == weight_bytes(tmp_path / "out")
+
+
+def test_bits_go_where_they_matter(llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "source")
+    idle = "model.layers.1.mlp.down_proj"
+    edit_weights(source, lambda w: w.update({f"{idle}.weight": w[f"{idle}.weight"] / 100}))
+    uniform = mlx_polar.convert(source, tmp_path / "uniform", **QUICK)
+    sized = mlx_polar.convert(source, tmp_path / "sized", max_size=uniform["size_bytes"], **QUICK)
+    assert sized["layers"][idle]["bits"] == 2
+    assert stock_kl(source, tmp_path / "sized") < 0.7 * stock_kl(source, tmp_path / "uniform")
+
+
+def test_the_predicted_kl_is_near_the_truth(llama, tmp_path, caplog):
+    caplog.set_level("INFO", "mlx_polar")
+    mlx_polar.convert(llama, tmp_path / "out", target_bpw=5.6, num_samples=64, sequence_length=64)
+    predicted = float(re.search(r"Predicted KL ([\d.]+)", caplog.text)[1])
+    assert 0.4 < predicted / stock_kl(llama, tmp_path / "out", own_text(llama)) < 2
+
+
+def test_high_effort_keeps_the_layout_and_lowers_the_error(llama, converted, tmp_path):
+    mlx_polar.convert(llama, tmp_path / "out", effort="high", sequence_length=64)
+    assert config_of(tmp_path / "out") == config_of(converted / "cec")
+    assert stock_kl(llama, tmp_path / "out") < 0.9 * stock_kl(llama, converted / "cec")
+
+
+def test_an_impossible_target_names_a_size_that_works(llama, tmp_path):
+    with pytest.raises(PolarError, match="smallest possible") as refusal:
+        mlx_polar.convert(llama, tmp_path / "out", max_size="10KB")
+    least = int(re.search(r"([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
+    report = mlx_polar.convert(llama, tmp_path / "out", max_size=least, dry_run=True, **QUICK)
+    assert {layer["bits"] for layer in report["layers"].values()} == {2}
+
+
+def test_a_dry_run_writes_nothing_and_gives_the_real_plan(llama, tmp_path):
+    settings = {"target_bpw": 4.4, "layer_bits": {"v_proj": 8, "layers.0.mlp.*": 3}, **QUICK}
+    planned = mlx_polar.convert(llama, tmp_path / "out", dry_run=True, **settings)["layers"]
+    assert not list(tmp_path.iterdir())
+    assert mlx_polar.convert(llama, tmp_path / "out", **settings)["layers"] == planned
+    assert planned["model.layers.1.self_attn.v_proj"]["bits"] == 8
+    assert planned["model.layers.0.mlp.up_proj"]["bits"] == 3
+
+
+def test_a_pattern_that_matches_nothing_is_an_error(llama, tmp_path):
+    with pytest.raises(PolarError, match="'v_prj' matches no layer"):
+        mlx_polar.convert(llama, tmp_path / "out", layer_bits={"v_prj": 8})

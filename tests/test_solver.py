@@ -1,0 +1,161 @@
+import itertools
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_polar import PolarError
+from mlx_polar.calibration.allocation import allocate
+from mlx_polar.jobs.parity_cases import gptq
+from mlx_polar.model import cpu
+from mlx_polar.quant import linalg
+from mlx_polar.quant.basis import Basis
+from mlx_polar.quant.feedback import feedback, round_alone, round_with_feedback
+from mlx_polar.quant.grids import Affine, Polar
+from mlx_polar.quant.two_sided import round_two_sided
+
+GRIDS = [Affine(bits, 64, mx.bfloat16) for bits in (2, 3, 4, 5, 6, 8)] + [
+    Polar(3, 64),
+    Polar(5, 96),
+]
+
+
+def covariance(n, seed):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(4 * n, n)) @ (np.eye(n) + 0.3 * random.normal(size=(n, n)))
+    return (x.T @ x).astype(np.float32)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def solve(weight, hessian, grid, trials=3):
+    """Weights (batch, rows, n) and Hessians (batch, n, n)."""
+    hessian = grid.basis(grid.basis(mx.array(hessian)).swapaxes(1, 2))
+    plan = feedback(hessian, grid.group_size, 0.05)
+    return round_with_feedback(grid.basis(mx.array(weight)), plan, grid, trials)
+
+
+def cost(grid, tensors, weight, hessian, outputs=None):
+    error = np.array(grid.dequantize(tensors)).reshape(weight.shape) - weight
+    return (error @ hessian * (error if outputs is None else outputs @ error)).sum()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_feedback_equals_the_float64_textbook_solver_over_several_groups(seed):
+    weight, hessian, grid = (
+        normal(32, 256, seed=seed),
+        covariance(256, seed),
+        Affine(4, 64, mx.float32),
+    )
+    damped = hessian.astype(np.float64) + 0.05 * hessian.diagonal().mean() * np.eye(256)
+    found = np.array(grid.dequantize(solve(weight[None], hessian[None], grid, trials=1)))[0]
+    same_rows = np.abs(found - gptq(weight.astype(np.float64), damped)).max(1) < 1e-4
+    assert same_rows.mean() > 0.9  # A near tie may fall the other way in float32.
+
+
+@pytest.mark.parametrize("grid", GRIDS, ids=str)
+def test_feedback_beats_the_range_search_which_beats_plain_rounding(grid):
+    weight, hessian = normal(64, 192), covariance(192, 1)
+    fed = cost(grid, solve(weight[None], hessian[None], grid), weight, hessian)
+    searched = cost(grid, round_alone(mx.array(weight), grid), weight, hessian)
+    plain = cost(grid, grid.nearest(mx.array(weight)), weight, hessian)
+    assert fed < 0.8 * searched < 0.8 * plain
+
+
+def test_each_expert_of_a_batch_is_rounded_as_if_alone():
+    weights, grid = normal(3, 16, 128), Affine(4, 32, mx.float16)
+    hessians = np.stack([covariance(128, seed) for seed in range(3)])
+    together = solve(weights, hessians, grid)["weight"]
+    for expert in range(3):
+        alone = solve(weights[expert][None], hessians[expert][None], grid)["weight"][0]
+        assert (together[expert] == alone).mean() > 0.95
+
+
+@pytest.mark.parametrize("grid", [Affine(4, 64, mx.float16), Polar(4, 64)], ids=str)
+def test_zero_and_constant_groups_come_back(grid):
+    weight = normal(4, 128)
+    weight[0], weight[1, :64] = 0, 0.25 * isinstance(grid, Affine)
+    found = np.array(grid.dequantize(round_alone(mx.array(weight), grid)))
+    np.testing.assert_allclose(found[:2, :64], weight[:2, :64], atol=1e-4)
+    assert mx.isfinite(
+        grid.dequantize(solve(weight[None], np.zeros((1, 128, 128), "f"), grid))
+    ).all()
+
+
+def test_two_sided_rounding_lowers_the_two_sided_cost():
+    weight = normal(96, 128) * np.exp(normal(96, 1, seed=1) / 2)
+    hessian, outputs, grid = covariance(128, 2), covariance(96, 3), Affine(4, 64, mx.float32)
+
+    def rows(part):
+        return {name: x[0] for name, x in solve(part[None], hessian[None], grid).items()}
+
+    both = round_two_sided(mx.array(weight), mx.array(outputs), grid, rows, 8)
+    one = rows(mx.array(weight))
+    assert cost(grid, both, weight, hessian, outputs) < 0.8 * cost(
+        grid, one, weight, hessian, outputs
+    )
+
+
+def test_ridge_equals_float64():
+    target, hessian = normal(8, 96), covariance(96, 0)
+    damped = hessian.astype(np.float64) + 0.1 * hessian.diagonal().mean() * np.eye(96)
+    found = np.array(linalg.ridge(mx.array(target), mx.array(hessian), 0.1))
+    np.testing.assert_allclose(found @ damped, target, atol=1e-3)
+
+
+def test_a_matrix_that_is_not_positive_definite_is_refused():
+    with pytest.raises(PolarError, match="positive definite"):
+        linalg.inverse_factor(mx.array([[1.0, 2.0], [2.0, 1.0]]))
+
+
+@pytest.mark.parametrize("width", [64, 96, 576])
+def test_a_basis_is_invisible_to_its_readers_and_makes_its_moves(width):
+    axis, mean = mx.eye(width)[3], mx.array(normal(width)) * (1 - mx.eye(width)[3])
+    scales = mx.exp(mx.array(normal(width, seed=1)) / 4)
+    basis = Basis.of(scales, [(axis, axis), (mean, 1 - axis)])
+    h, weight = mx.array(normal(5, width, seed=2)), mx.array(normal(7, width, seed=3))
+    np.testing.assert_allclose(basis.stream(h) @ basis.reader(weight).T, h @ weight.T, atol=1e-3)
+    np.testing.assert_allclose(basis.back(basis.stream(h)), h, atol=1e-4)
+    np.testing.assert_allclose(basis.stream(h)[:, 3], (h * scales)[:, 3], atol=1e-4)
+    moved = basis.stream(mean / scales)
+    np.testing.assert_allclose(moved / moved[0], 1 - axis, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_allocation_equals_brute_force(seed):
+    random = np.random.default_rng(seed)
+    sizes = {name: random.integers(10, 99, 3).tolist() for name in "abcde"}
+    costs = {name: [random.uniform(1, 9) / size**2 for size in sizes[name]] for name in sizes}
+    room = sum(map(min, sizes.values())) + 80
+
+    def total(table, picks):
+        return sum(table[name][pick] for name, pick in zip(sizes, picks, strict=True))
+
+    fitting = [p for p in itertools.product(range(3), repeat=5) if total(sizes, p) <= room]
+    chosen = allocate(sizes, costs, room, room)
+    assert tuple(chosen[name] for name in sizes) == min(fitting, key=lambda p: total(costs, p))
+
+
+@pytest.mark.parametrize(("length", "past"), [(300, 0), (1, 40), (5, 40)])
+def test_the_cpu_attention_and_its_gradient_equal_mlx(length, past):
+    q = mx.array(normal(2, 6, length, 16) * 3)
+    k, v = (mx.array(normal(2, 2, length + past, 16, seed=seed)) for seed in (1, 2))
+
+    def run(*qkv):
+        return mx.fast.scaled_dot_product_attention(*qkv, scale=0.25, mask="causal")
+
+    expected = mx.vjp(run, [q, k, v], [q])
+    with cpu.quick_kernels():
+        found = mx.vjp(run, [q, k, v], [q])
+    for ours, theirs in zip(sum(found, []), sum(expected, []), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+def test_the_cpu_swiglu_and_its_gradient_equal_mlx():
+    inputs = [mx.linspace(-60, 60, 1201), mx.array(normal(1201))]
+    expected = mx.vjp(lambda gate, x: gate * mx.sigmoid(gate) * x, inputs, inputs[1:])
+    found = mx.vjp(cpu._swiglu, inputs, inputs[1:])
+    for ours, theirs in zip(sum(found, []), sum(expected, []), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=1e-5)
