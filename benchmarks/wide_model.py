@@ -46,7 +46,7 @@ VIEWS |= {"Unflatten", "AsStrided", "StopGradient", "View", "Load"}
 
 
 def build(folder: Path, blocks: int, vocabulary: int, interval: int) -> Path:
-    """One shard a tensor, so that building takes little memory. Every `interval`th block attends."""
+    """One shard a tensor, to need little memory. Every `interval`th block has attention."""
     shape = NINE_B | {"vocab_size": vocabulary, "full_attention_interval": interval}
     config = tiny_configs.config("qwen3_5", **shape, num_hidden_layers=blocks)
     module = tiny_configs.module("qwen3_5")

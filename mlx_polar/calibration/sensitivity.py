@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from ..model.blocks import run_block, stream_of
 from ..model.cpu import softmax_terms
@@ -78,6 +79,9 @@ class Sensitivity:
         """Take the gradients back through a block. Gives A for its two-sided layers."""
         network, stages = self.stream.network, self.stream.survey.stages[index]
         paths = [p for p in network.layers_in(network.blocks[index]) if p in self.choices]
+        # Metal's recurrent kernels have no gradient; in training mode mlx-lm does without them.
+        for module in network.modules_in(network.blocks[index]).values():
+            module.train(not isinstance(module, nn.Dropout))
         staged = {path for stage in stages for path in stage.layers}
         sums = {}
         for path in staged.intersection(paths):
@@ -162,7 +166,10 @@ class Sensitivity:
             columns += squares.sum(0)
             mx.eval(rows, columns)
         variance = rows * len(rows) / layer.size
-        inputs = _left_over(sums["inputs"], columns / (columns.mean() + 1e-30), 0.04)
+        # A head's few huge columns share their groups' step, so they cost no more than others.
+        even = path == self.stream.survey.head
+        columns = mx.ones_like(columns) if even else columns / (columns.mean() + 1e-30)
+        inputs = _left_over(sums["inputs"], columns, 0.04)
         outputs = _left_over(sums["outputs"], variance, two_sided.DAMPING)
         cost = sums["mass"] / 2 / self.count * inputs * outputs
         self.costs[path] = self.costs[path] + cost * self._noise(path)

@@ -51,6 +51,7 @@ def held_back_count(samples: int) -> int:
 def from_corpus(corpus: Corpus, source: Checkpoint, options: Options) -> Samples:
     wanted = options.num_samples + held_back_count(options.num_samples)
     rows = corpus.samples(source.tokenizer, wanted, options.sequence_length, options.seed)
+    source.outline.check_tokens(mx.array(rows))
     spare = wanted - options.num_samples if len(rows) == wanted else held_back_count(len(rows) - 1)
     if rows.shape != (wanted, options.sequence_length):
         log.info(f"{corpus.file} gives only {len(rows) - spare} x {rows.shape[1]} tokens")

@@ -9,6 +9,7 @@ import mlx.nn as nn
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
+from ..errors import PolarError
 from ..quant import polar
 from ..quant.chunks import ALL, Reader, join, remembered, runs
 from . import polar_layers
@@ -116,6 +117,11 @@ class Layer(nn.Module):
 
 
 def _reader(stored: nn.Module) -> Reader:
+    if stored.get("global_scale") is not None:
+        raise PolarError(
+            "NVFP4 experts with a global scale cannot be read. Use the original model."
+        )
+
     def read(index: slice | mx.array) -> mx.array:
         weight = stored.weight[index]
         if isinstance(stored, polar_layers.PolarLayer):

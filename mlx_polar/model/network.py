@@ -156,11 +156,18 @@ class Network:
         """Whether some blocks may read other blocks' keys and values out of the cache."""
         return len(make_prompt_cache(self.model)) < len(self.blocks)
 
+    def check_tokens(self, tokens: mx.array) -> None:
+        """MLX does not check an embedding's bounds."""
+        rows = max(self.layers[path].shape[0] for path in self.outer)
+        if (top := tokens.max().item()) >= rows:
+            raise PolarError(f"The tokenizer gives id {top}, but the model has only {rows} tokens.")
+
     def forward(self, tokens: mx.array, cached: bool = True) -> mx.array:
         """The model's own pass, tokens (batch, length) to the head's input (batch, length, n).
 
         It releases every weight but the head's. It has a cache only if the model may need one.
         """
+        self.check_tokens(tokens)
         ahead, hidden = self.route[::-1], []
 
         def visit(path: str, call: Callable, *args: Any, **kwargs: Any) -> Any:
