@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tiny_models
 from polar_fixtures import edit_weights
-from support import QUICK, TOKENS, config_of, stock_kl, stock_logits
+from support import QUICK, TOKENS, config_of, own_text, stock_kl, stock_logits
 
 import mlx_polar
 from mlx_polar.checkpoint.checkpoint import Checkpoint
@@ -104,7 +104,8 @@ def test_a_tied_model_is_rotated_only_if_that_costs_little(spread, rotated, tmp_
     report = mlx_polar.convert(source, tmp_path / "out", **QUICK)
     mlx_polar.convert(source, tmp_path / "rtn", method="rtn")
     assert report["rotated"] == rotated and config_of(tmp_path / "out")["tie_word_embeddings"]
-    assert stock_kl(source, tmp_path / "out") < 0.7 * stock_kl(source, tmp_path / "rtn")
+    cec, rtn = (stock_kl(source, tmp_path / name, own_text(source)) for name in ("out", "rtn"))
+    assert cec < 0.5 * rtn
 
 
 @pytest.mark.parametrize("model_type", ["gemma3n", "iquestloopcoder"])

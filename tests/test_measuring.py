@@ -68,7 +68,7 @@ def test_the_batch_size_changes_nothing(llama, converted, short_text, monkeypatc
 
     whole = measure()
     monkeypatch.setattr(scoring, "PASS_TOKENS", 100)
-    monkeypatch.setattr(scoring, "SLICE", 17)
+    monkeypatch.setattr(scoring, "_HELD_WEIGHTS", 0)
     for key, value in measure().items():
         assert value == (
             pytest.approx(whole[key], rel=1e-4) if type(value) is float else whole[key]

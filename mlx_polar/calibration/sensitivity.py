@@ -18,7 +18,7 @@ import mlx.nn as nn
 from ..model.blocks import run_block, stream_of
 from ..model.cpu import softmax_terms
 from ..model.intercept import intercept
-from ..model.scoring import SLICE
+from ..model.scoring import slices
 from ..quant import two_sided
 from ..quant.chunks import Tensors, runs
 from ..quant.feedback import feedback, round_alone
@@ -59,8 +59,7 @@ class Sensitivity:
             states = final(hidden)
             x, pulled = states.flatten(0, 1), []
             uniform = mx.random.uniform(shape=(len(x),), key=mx.random.key(seed + (batch << 32)))
-            for start in range(0, len(x), SLICE):
-                part = slice(start, start + SLICE)
+            for part in slices(network, len(x)):
                 raw = layer.project(x[part])
                 logits = network.finish(raw)
                 terms = softmax_terms(logits)[0]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from ..model.network import PASS_TOKENS, Network, batches
+from ..model.scoring import relative_error
 from ..model.survey import Survey
 from ..model.wiring import Stage
 from ..quant.chunks import remembered
@@ -137,9 +138,3 @@ class Calibrator:
                 if size <= room:
                     stream.keep.add(path)
                     room -= size
-
-
-def relative_error(found: mx.array, expected: mx.array) -> float:
-    """The median over tokens of ‖found − expected‖ / ‖expected‖."""
-    errors, sizes = (mx.linalg.norm(x, axis=-1) for x in (found - expected, expected))
-    return mx.median(errors / (sizes + 1e-30)).item()

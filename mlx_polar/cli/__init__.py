@@ -39,6 +39,7 @@ def run(command: str, argv: Sequence[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     try:
         if command == "generate":
+            arguments.generate_parser().parse_known_args(argv)
             importlib.import_module("mlx_polar.jobs.generate").main(argv)
             return
         settings = vars(arguments.parser(command).parse_args(argv))

@@ -35,6 +35,20 @@ def parser(command: str) -> argparse.ArgumentParser:
     return result
 
 
+def generate_parser() -> argparse.ArgumentParser:
+    """Only for `--help`: mlx-lm's own parser, which reads the options, takes seconds to import."""
+    result = argparse.ArgumentParser(
+        "mlx_polar.generate",
+        description=SUMMARIES["generate"],
+        epilog="`mlx_lm.generate --help` lists the rest.",
+        allow_abbrev=False,
+    )
+    result.add_argument("--model", help="A hub id or a folder.")
+    result.add_argument("--prompt", help="The message, or - to read it from standard input.")
+    result.add_argument("--max-tokens", metavar="N", help="The most to generate.")
+    return result
+
+
 def _convert(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", "--hf-path", required=True, help="A hub id or a folder.")

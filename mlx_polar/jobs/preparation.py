@@ -17,7 +17,7 @@ from ..calibration.streams import Stream
 from ..checkpoint.checkpoint import Checkpoint
 from ..model.network import Network, batches
 from ..model.rotation import Rotation
-from ..model.scoring import score
+from ..model.scoring import last_stream, relative_error, score
 from ..model.survey import Survey
 from ..options import Options
 from ..progress import Progress, log
@@ -77,10 +77,18 @@ def overflows_float16(survey: Survey) -> bool:
 
 
 def rotation(job: Conversion, survey: Survey, samples: Samples) -> Rotation | None:
-    """The survey's rotation, if what it changes is slight beside the error of rounding."""
+    """The survey's rotation, if it is exact or, for a tied head, slight beside rounding."""
     options, found = job.options, survey.rotation
     if not found or not options.rotate or options.method != "cec":
         return None
+
+    tokens, rotated = samples.calibration[:2, :256], job.rotated(found).network
+    if found.head_gain is None:
+        expected = found.changes[0].stream(last_stream(job.source.network(), tokens))
+        error = job.team.sum(mx.array(relative_error(last_stream(rotated(), tokens), expected)))
+        if exact := bool(error < 1e-3):
+            log.info("Rotating the residual stream")
+        return found if exact else None
 
     def rounded() -> Network:
         network, grid = job.source.network(), Affine(bits, 32, mx.float32)
@@ -92,8 +100,7 @@ def rotation(job: Conversion, survey: Survey, samples: Samples) -> Rotation | No
     outline = job.source.outline
     bpw = 8 * size_limit(outline, options) / outline.size if options.sized else options.bits + 0.5
     bits = int(min(max(bpw, 2), 6))
-    models = [job.rotated(found).network, rounded]
-    scores = score(models, job.source.network, samples.calibration[:2, :256])
+    scores = score([rotated, rounded], job.source.network, tokens)
     changed, plain = job.team.sum(mx.array([s.kl.mean() for s in scores])).tolist()
     # Each bit quarters the error.
     if not changed <= ROTATION_SHARE * plain * 4 ** (bits + 0.5 - bpw) + 1e-6:

@@ -1,18 +1,14 @@
 """Judge a finished checkpoint as mlx-lm reloads it. A broken one is an error."""
 
-import copy
-from collections import deque
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from ..calibration.sequential import relative_error
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import PolarError
-from ..model.blocks import stream_of
-from ..model.scoring import score
+from ..model.scoring import last_stream, relative_error, score
 from ..quant.chunks import Tensors
 from .conversion import Conversion
 
@@ -39,13 +35,9 @@ def compare(
     job: Conversion, result: Checkpoint, tokens: mx.array, streams: list[mx.array]
 ) -> dict[str, float]:
     """KL and top-1 agreement on held-back tokens, whose first row `streams` carried."""
-    last: deque[mx.array] = deque(maxlen=1)
-    network = result.network()
-    network.on_block = lambda index, output: last.append(copy.copy(stream_of(output)))
-    network.forward(tokens[:1])
-    del network
     clean, drifted = streams
-    found, expected = relative_error(last[0], clean), relative_error(drifted, clean)
+    found = relative_error(last_stream(result.network(), tokens[:1]), clean)
+    expected = relative_error(drifted, clean)
     if not found <= 2 * expected + 0.02:
         raise _broken(f"its last block is {found:.0%} off, where calibration saw {expected:.0%}")
     [scores] = score([result.network], job.source.network, tokens)

@@ -26,7 +26,7 @@ KEPT_CHANNELS = 8
 
 @dataclass(frozen=True)
 class Rotation:
-    """How to rewrite each module that touches the stream. A guess, until logits confirm it."""
+    """How to rewrite each module that touches the stream. A guess, until a run confirms it."""
 
     changes: tuple[Change, ...]
     """Applied in turn."""
@@ -68,48 +68,59 @@ class Rotation:
         return self._stream(columns).swapaxes(-1, -2)[ALL if routed else index]
 
 
-def find_rotation(
-    network: Network, embeddings: Iterable[str], blocks: list[list[Call]], biases: bool
-) -> Rotation | None:
-    """Sort the calls that probing recorded into norms, readers and writers, if they all fit.
+class Roles:
+    """Sorts the calls that probing records into norms, readers and writers."""
 
-    `biases` says whether the format has one for each group.
-    """
-    head = network.head
-    embeddings, width = sorted(embeddings), network.layers[head].shape[-1]
-    norms: dict[str, tuple[Call, float]] = {}
-    readers: dict[str, str] = {}
-    writers = []
-    for calls in blocks:
+    def __init__(self, network: Network, embeddings: Iterable[str]):
+        self.network, self.embeddings = network, sorted(embeddings)
+        self.width, self.tied = network.layers[network.head].shape[-1], network.head in embeddings
+        self.offsets: dict[str, float | None] = {}
+        self.shares: dict[str, mx.array] = {}
+        self.readers: dict[str, str] = {}
+        self.writers: list[str] = []
+
+    def add(self, calls: list[Call]) -> None:
+        """Take in one block's calls."""
         normed: dict[str, mx.array] = {}
         for call in calls:
-            weight = network.modules[call.path].weight
-            if weight.shape == (width,) and call.input.shape[-1] == width:
-                if (offset := _offset(weight, call)) is None:
-                    return None
-                norms[call.path], normed[call.path] = (call, offset), call.output.reshape(-1, width)
+            weight = self.network.modules[call.path].weight
+            if weight.shape == (self.width,) and call.input.shape[-1] == self.width:
+                self.offsets[call.path] = _offset(weight, call)
+                normed[call.path] = call.output.reshape(-1, self.width)
+                if self.tied:
+                    self.shares[call.path] = _shares(call.input)
             elif weight.ndim > 1 and (norm := _read_from(call.input, normed)):
-                readers[call.path] = norm
-            elif call.path in network.layers and weight.shape[-2] == width:
-                writers.append(call.path)
-    plain = all(network.layers[path].shape[-1] == width for path in embeddings)
-    if not plain or head not in readers or set(readers.values()) != set(norms):
-        return None
+                self.readers[call.path] = norm
+            elif call.path in self.network.layers and weight.shape[-2] == self.width:
+                self.writers.append(call.path)
 
-    gains = {path: network.modules[path].weight + offset for path, (_, offset) in norms.items()}
-    shares = {path: _shares(call.input) for path, (call, _) in norms.items()}
-    tied, last = head in embeddings, readers[head]
-    scales, kept = _tied_scales(gains[last], shares.values()) if tied else (mx.ones(width), [])
-    basis = _basis(network.layers[head], scales, kept, biases)
-    weights = {path: mx.full(width, 1.0 - offset) for path, (_, offset) in norms.items()}
-    # Scaling the stream raises a typical token's RMS by this much, so the gain makes up for it.
-    gains = {path: gains[path] * mx.median(shares[path] @ scales**2).sqrt() for path in norms}
-    head_gain = gains[readers.pop(head)] / scales**2 if tied else None
-    if head_gain is not None:
-        weights[last] = head_gain - norms[last][1]
-    mx.eval(weights, gains)
-    taken = {path: gains[norm] for path, norm in readers.items()}
-    return Rotation((basis,), embeddings, weights, taken, writers, head_gain)
+    def rotation(self, biases: bool) -> Rotation | None:
+        """The rotation, if the roles fit one. `biases`: whether the format has one a group."""
+        network, head, readers = self.network, self.network.head, dict(self.readers)
+        offsets = {path: offset for path, offset in self.offsets.items() if offset is not None}
+        plain = all(network.layers[path].shape[-1] == self.width for path in self.embeddings)
+        if (
+            not plain
+            or head not in readers
+            or not {*readers.values()} == {*offsets} == {*self.offsets}
+        ):
+            return None
+        gains = {path: network.modules[path].weight + offsets[path] for path in offsets}
+        weights = {path: mx.full(self.width, 1.0 - offsets[path]) for path in offsets}
+        scales, head_gain = mx.ones(self.width), None
+        kept: list[int] = []
+        if self.tied:
+            last = readers.pop(head)
+            scales, kept = _tied_scales(gains[last], self.shares.values())
+            # The scales raise a typical token's RMS by this much, so each gain makes up for it.
+            for path, share in self.shares.items():
+                gains[path] = gains[path] * mx.median(share @ scales**2).sqrt()
+            head_gain = gains[last] / scales**2
+            weights[last] = head_gain - offsets[last]
+        mx.eval(weights, gains)
+        basis = _basis(network.layers[head], scales, kept, biases)
+        taken = {path: gains[norm] for path, norm in readers.items()}
+        return Rotation((basis,), self.embeddings, weights, taken, self.writers, head_gain)
 
 
 def _tied_scales(gain: mx.array, shares: Iterable[mx.array]) -> tuple[mx.array, list[int]]:

@@ -1,5 +1,7 @@
 """Compare models' predictions token by token, without ever holding many tokens' logits."""
 
+import copy
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -7,14 +9,15 @@ import mlx.core as mx
 import numpy as np
 
 from ..errors import PolarError
+from ..quant.chunks import runs
+from .blocks import stream_of
 from .cpu import softmax_terms
+from .layers import Layer
 from .network import PASS_TOKENS, Network, batches
 
 Opener = Callable[[], Network]
-SLICE = 256
-"""Tokens whose logits exist at once."""
-_HEADS = 4
-"""Models whose heads are held together, to share the reference's probabilities."""
+_HELD_WEIGHTS = 2e8
+"""Models' heads are held together up to this size, to share the reference's probabilities."""
 
 
 @dataclass(frozen=True)
@@ -52,16 +55,47 @@ def score(
             on_pass(len(batch) / len(tokens) / (len(models) + (reference is not None)))
             return network, hidden
 
-        targets, truth = batch[:, 1:].flatten()[wanted], reference and run(reference)
-        for first in range(0, len(models), _HEADS):
-            passes = [run(model) for model in models[first : first + _HEADS]]
-            for start in range(0, wanted.size, SLICE):
-                part = slice(start, start + SLICE)
-                p = truth and _predict(truth[0], truth[1][part])
-                for results, (network, hidden) in zip(found[first:], passes, strict=False):
-                    results.append(_compare(p, _predict(network, hidden[part]), targets[part]))
-                    mx.eval(results[-1])
+        targets, truth = batch[:, 1:].flatten()[wanted], run(reference) if reference else None
+        held: list[tuple[list[mx.array], Network, mx.array]] = []
+        for results, model in zip(found, models, strict=True):
+            held.append((results, *run(model)))
+            if results is found[-1] or sum(_head(h[1]).size for h in held) > _HELD_WEIGHTS:
+                _score_together(held, truth, targets)
+                held.clear()
+        del truth
     return [Scores(*np.array(mx.concatenate(results, axis=1), np.float64)) for results in found]
+
+
+def last_stream(network: Network, tokens: mx.array) -> mx.array:
+    """The residual stream after the last block."""
+    last: deque[mx.array] = deque(maxlen=1)
+    network.on_block = lambda index, output: last.append(copy.copy(stream_of(output)))
+    network.forward(tokens)
+    return last[0]
+
+
+def relative_error(found: mx.array, expected: mx.array) -> float:
+    """The median over tokens of ‖found − expected‖ / ‖expected‖."""
+    errors, sizes = (mx.linalg.norm(x, axis=-1) for x in (found - expected, expected))
+    return mx.median(errors / (sizes + 1e-30)).item()
+
+
+def slices(network: Network, tokens: int) -> list[slice]:
+    """Runs of tokens whose logits may exist at once."""
+    vocabulary = _head(network).shape[0]
+    return runs((tokens, vocabulary), min(2**25, 256 * vocabulary))
+
+
+def _head(network: Network) -> Layer:
+    return network.layers[network.head]
+
+
+def _score_together(held: list, truth: tuple[Network, mx.array] | None, targets: mx.array) -> None:
+    for part in slices(held[0][1], targets.size):
+        p = _predict(truth[0], truth[1][part]) if truth else None
+        for results, network, hidden in held:
+            results.append(_compare(p, _predict(network, hidden[part]), targets[part]))
+            mx.eval(results[-1])
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from ..errors import PolarError
 from .blocks import Past, enter, refill, run_block, stream_of
 from .intercept import intercept
 from .network import Network, arrays_in
-from .rotation import Rotation, find_rotation
-from .wiring import Call, Probe, Stage, agree
+from .rotation import Roles, Rotation
+from .wiring import Probe, Stage, agree
 
 
 @dataclass(frozen=True)
@@ -82,22 +82,20 @@ def _probe(
     entered = network.release_entry(past.entry, but=head)
     known: dict[tuple, tuple[str, list[Stage]]] = {}
     wiring: list[list[Stage]] = []
-    calls: list[list[Call]] = []
+    roles, peaks = Roles(network, entered), []
     for index, path in enumerate(network.blocks):
         network.load(path)
         run = functools.partial(run_block, network, index, past)
         probe = Probe(network, network.modules_in(path), run)
         if not all(map(agree, arrays_in(probe.output), arrays_in(outputs[index]))):
             raise _Unlike
-        # Blocks of one build are probed once, but every block's folds are put to the test.
+        # Blocks of one build share the search for folds, but each is put to the test.
         build = tuple((call.path.removeprefix(path), call.input.shape) for call in probe.calls)
         first, stages = known.get(build, (path, []))
-        stages = [stage.moved(first, path) for stage in stages]
-        if not stages or not probe.holds(stages):
-            stages = probe.stages()
-            known[build] = path, stages
-        wiring.append(stages)
-        calls.append(probe.calls)
+        wiring.append(probe.stages([stage.moved(first, path) for stage in stages]))
+        known[build] = path, wiring[-1]
+        roles.add(probe.calls)
+        peaks.append(probe.peak)
         latest = copy.copy(stream_of(probe.output))
         network.release(path, parameters=False)
 
@@ -111,10 +109,8 @@ def _probe(
         wiring.append([Stage((head,), fold=s.fold) for s in probe.stages() if head in s.layers])
     if not agree(probe.calls[-1].input, hidden):
         raise _Unlike
-    calls.append(probe.calls)
-    values = arrays_in([(call.input, call.output) for block in calls for call in block] + outputs)
-    peak = mx.stack([mx.abs(x).max().astype(mx.float32) for x in values]).max().item()
-    return Survey(head, outputs, wiring, find_rotation(network, entered, calls, biases), peak)
+    roles.add(probe.calls)
+    return Survey(head, outputs, wiring, roles.rotation(biases), max(peaks))
 
 
 def _run_whole(open_network: Callable[[], Network], tokens: mx.array) -> tuple[list[Any], mx.array]:

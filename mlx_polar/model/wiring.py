@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,8 +69,17 @@ class Probe:
         )
         mx.eval(arrays_in(self.output), [(call.input, call.output) for call in self.calls])
 
-    def stages(self) -> list[Stage]:
-        """The block's stages in order. A layer that is not called exactly once is in none."""
+    @property
+    def peak(self) -> float:
+        """The largest activation."""
+        values = arrays_in([self.output, *((call.input, call.output) for call in self.calls)])
+        return mx.stack([mx.abs(x).max().astype(mx.float32) for x in values]).max().item()
+
+    def stages(self, guess: Sequence[Stage] = ()) -> list[Stage]:
+        """The block's stages in order, with the folds of `guess` if they hold here too.
+
+        A layer that is not called exactly once is in no stage.
+        """
         paths = [call.path for call in self.calls]
         groups: list[list[Call]] = []
         for call in self.calls:
@@ -82,15 +91,21 @@ class Probe:
                 if (group := next(same, None)) is None:
                     groups.append(group := [])
                 group.append(call)
-        stages: list[Stage] = []
+        stages = []
         for position, group in enumerate(groups):
             later = [call.path for rest in groups[position + 1 :] for call in rest]
-            stage = Stage(tuple(call.path for call in group), self._gain(group, later))
+            stages.append(Stage(tuple(call.path for call in group), self._gain(group, later)))
+        folds = {stage.layers: stage.fold for stage in guess}
+        guessed = [dataclasses.replace(stage, fold=folds.get(stage.layers)) for stage in stages]
+        if guess and self._holds(guessed):
+            return guessed
+        for position, (stage, group) in enumerate(zip(stages, groups, strict=True)):
             trials = (dataclasses.replace(stage, fold=fold) for fold in self._folds(group[0]))
-            stages.append(next((s for s in trials if self.holds([*stages, s])), stage))
+            sound = (trial for trial in trials if self._holds([*stages[:position], trial]))
+            stages[position] = next(sound, stage)
         return stages
 
-    def holds(self, stages: Iterable[Stage]) -> bool:
+    def _holds(self, stages: Iterable[Stage]) -> bool:
         """Whether the block computes the same after random scales go through the stages' folds."""
         handlers: dict[str, Handler] = {}
         tensors: dict[str, mx.array] = {}

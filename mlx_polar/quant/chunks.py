@@ -8,6 +8,8 @@ import mlx.core as mx
 
 CHUNK = 2**24
 """Values in one run: 67 MB in float32."""
+WHOLE = 40_000_000
+"""A weight of up to this many values may be held whole in float32: 160 MB."""
 
 Tensors = dict[str, mx.array]
 Reader = Callable[[slice | mx.array], mx.array]
@@ -41,5 +43,5 @@ def join(parts: Iterable[Tensors], axis: int = 0) -> Tensors:
 
 
 def remembered(read: Reader, shape: tuple[int, ...]) -> Reader:
-    """Keep a costly reader's result from its first use on, unless that is over 160 MB."""
-    return read(ALL).__getitem__ if math.prod(shape) <= 40_000_000 else read
+    """Keep a costly reader's result from its first use on, if that is small."""
+    return read(ALL).__getitem__ if math.prod(shape) <= WHOLE else read
