@@ -62,7 +62,9 @@ def forecast(source: Checkpoint, options: Options, size: float) -> Forecast:
         passes += 3
     # Most experts rest, so count four of each stack.
     active = sum(math.prod(x.shape[-2:]) * (4 if x.is_routed else 1) for x in inner)
-    products = 2 * (passes * tokens * active + sum(x.size * x.shape[-1] for x in inner))
+    # Rounding a weight takes as long as some 4,000 operations, besides its feedback.
+    rounding = sum(x.size * (x.shape[-1] + 2000) for x in network.layers.values())
+    products = 2 * (passes * tokens * active + rounding)
     return Forecast(memory, disk, 5 + 2 * products / _matmul_speed())
 
 

@@ -210,7 +210,10 @@ class Network:
 
     def _sketch(self) -> mx.array:
         """The graph of a pass over one token. MLX is lazy, so it reads and computes nothing."""
-        return self.model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(self.model))
+        try:
+            return self.model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(self.model))
+        except (ValueError, IndexError) as error:
+            raise PolarError(f"mlx-lm cannot run this {self.name} model: {error}.") from error
 
     def _layers_at(self, path: str) -> list[str]:
         return [path] if path in self.layers else self.layers_in(path)
