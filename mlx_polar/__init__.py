@@ -17,6 +17,7 @@ _HOMES = {
     "drift": "jobs.drift",
     "parity": "jobs.parity",
     "benchmark": "jobs.benchmark",
+    "generate": "jobs.generate",
     "load": "checkpoint.loader",
 }
 __all__ = ["PolarError", *_HOMES]

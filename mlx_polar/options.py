@@ -115,6 +115,7 @@ class Options:
             refuse(given("group_size"), f"{widths[0]}, which chooses the group sizes")
         if self.format == "dense":
             layout = given("group_size", "embed_bits", "layer_bits", "calibration")
+            layout += [f"--method {self.method}"] * (self.method not in ("cec", "rtn"))
             refuse(widths + tuning + layout, "--format dense, which quantizes nothing")
         if self.method != "cec":
             refuse(tuning, f"--method {self.method}; it needs --method cec")

@@ -1,5 +1,6 @@
 import architectures
 import mlx.core as mx
+import mlx_lm
 import numpy as np
 import pytest
 import tiny_models
@@ -146,3 +147,17 @@ def test_a_loader_that_changes_norms_each_time_gives_an_error_and_no_checkpoint(
     with pytest.raises(mlx_polar.PolarError, match="changes .*norm.* each time"):
         mlx_polar.convert(llama, tmp_path / "out", method="rtn")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("settings", [{"method": "rtn"}, {"effort": "high"}, {"bits": 3}])
+def test_mxfp4_experts_are_rounded_again_only_to_shrink_them(settings, tmp_path):
+    source = tiny_models.save(tmp_path / "source", "gpt_oss")
+    mlx_polar.convert(source, tmp_path / "out", **settings, **QUICK)
+    before, after = (
+        mlx_lm.load(str(folder))[0].layers[1].mlp.experts.down_proj
+        for folder in (source, tmp_path / "out")
+    )
+    if "bits" in settings:
+        assert (after.mode, after.bits) == ("affine", 3)
+    else:
+        assert after.mode == "mxfp4" and mx.array_equal(after.weight, before.weight)

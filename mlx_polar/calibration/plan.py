@@ -11,7 +11,7 @@ from ..errors import PolarError
 from ..model.network import Network
 from ..options import BITS, GROUP_SIZES, Options
 from ..progress import gigabytes
-from ..quant.grids import Affine, Grid, Polar
+from ..quant.grids import Affine, Grid, Mxfp4, Polar
 from ..quant.hadamard import block_size
 
 Plan = Mapping[str, Grid]
@@ -35,6 +35,10 @@ def choices(network: Network, options: Options, dtype: mx.Dtype) -> dict[str, li
         bits = pins.get(path) or own.get("bits") or (path in vocabulary and options.embed_bits)
         if not bits and options.recipe:
             bits = _mixed_bits(path, network, vocabulary)
+        stock = options.format == "affine" and not options.sized
+        if layer.mxfp4 and stock and (bits or options.bits) >= 4:
+            result[path] = [Mxfp4(4, 32, dtype)]
+            continue
         if options.format == "polar":
             sizes = [n for n in range(32, _LARGEST_POLAR_GROUP + 1, 32) if width % n == 0]
             fixed = block_size(width, options.group_size)

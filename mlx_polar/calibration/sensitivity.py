@@ -22,7 +22,7 @@ from ..model.scoring import slices
 from ..quant import two_sided
 from ..quant.chunks import Tensors, runs
 from ..quant.feedback import feedback, round_alone
-from ..quant.grids import Grid
+from ..quant.grids import Grid, Mxfp4
 from .sampling import draw
 from .streams import Stream
 from .team import Team
@@ -181,6 +181,8 @@ class Sensitivity:
 
 @functools.cache
 def _gaussian_noise(grid: Grid) -> float:
+    if isinstance(grid, Mxfp4):
+        return 0.0
     sample = mx.random.normal((2**17 // grid.group_size, grid.group_size), key=mx.random.key(0))
     noise = (grid.dequantize(round_alone(sample, grid)) - sample).square().mean().item()
     # Error that is fed back widens the later weights, which tells at 2 and 3 bits.

@@ -12,7 +12,8 @@ from ..model.survey import Survey
 from ..model.wiring import Stage
 from ..quant.chunks import remembered
 from ..quant.feedback import round_alone
-from ..quant.quantized import Quantized, by_runs
+from ..quant.grids import Mxfp4
+from ..quant.quantized import Quantized
 from .solver import Solver
 from .statistics import Observer, Statistics
 from .streams import Stream
@@ -94,7 +95,7 @@ class Calibrator:
     def _stage(self, index: int, stage: Stage, paths: list[str], later: list[str]) -> dict:
         observer, solver = self.observer, self.solver
         if self.network.layers[paths[0]].is_routed:
-            if self.method != "cec":
+            if self.method != "cec" or any(isinstance(solver.plan[p], Mxfp4) for p in paths):
                 return {path: self._alone(path) for path in paths}
             hessians = functools.partial(observer.experts, observer.drifted, index, stage)
             return solver.experts(paths, hessians)
@@ -111,7 +112,7 @@ class Calibrator:
     def _alone(self, path: str) -> Quantized:
         grid = self.solver.plan[path]
         rounding = functools.partial(round_alone, grid=grid) if self.method == "cec" else None
-        return by_runs(self.network.layers[path], grid, rounding)
+        return self.network.layers[path].rounded(grid, rounding)
 
     def _final_states(self, open_network: Callable[[], Network]) -> Statistics:
         """The Hessian of a tied head's clean inputs. Half of the samples are plenty for it."""

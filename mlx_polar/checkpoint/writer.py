@@ -12,7 +12,7 @@ from mlx_lm.utils import save_config
 
 from ..quant.basis import Basis, Change, Tilt
 from ..quant.chunks import Tensors
-from ..quant.grids import Grid
+from ..quant.grids import Affine, Grid
 from . import polar_format
 from .checkpoint import Checkpoint
 
@@ -66,9 +66,13 @@ def write_config(
         config["polar"]["checksums"] = polar_format.checksums(folder)
         (folder / polar_format.MODEL_FILE_NAME).write_text(polar_format.MODEL_FILE_TEXT)
     elif format == "affine":
-        layouts = {path: layout | {"mode": "affine"} for path, layout in layouts.items()}
+        layouts = {
+            path: layouts[path] | {"mode": g.mode}
+            for path, g in plan.items()
+            if isinstance(g, Affine)
+        }
         every = list(layouts.values())
-        common = max(every, key=every.count)
+        common = max(every, key=lambda layout: (layout["mode"] == "affine", every.count(layout)))
         config["quantization"] = common | {p: v for p, v in layouts.items() if v != common}
     save_config(config, folder / "config.json", keep_vision_config=source.sees)
 

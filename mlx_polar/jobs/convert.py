@@ -54,7 +54,7 @@ def convert(model: str | Path, mlx_path: str | Path = "mlx_model", **settings: A
         plan = planning.smallest(source.outline, choices)
         if options.calibrated and (options.sized or not options.dry_run):
             samples = samples or preparation.from_model(job, found)
-            job = job.rotated(preparation.rotation(job, found, samples))
+            job = job.rotated(preparation.rotation(job, found, plan, samples))
             if options.measured:
                 costs = preparation.measure(job, found, choices, samples)
                 plan = preparation.fit(job, choices, costs) if options.sized else plan

@@ -5,7 +5,11 @@ import sys
 from collections.abc import Sequence
 from unittest.mock import patch
 
+from mlx_lm import generate
+
 from ..checkpoint.loader import load
+
+__all__ = ["generate", "main"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -15,7 +15,6 @@ from ..model.network import batches
 from ..model.survey import Survey
 from ..progress import Progress, log
 from ..quant.basis import Tilt
-from ..quant.quantized import by_runs
 from .conversion import Conversion
 from .preparation import Samples, output_statistics
 
@@ -32,7 +31,7 @@ def round_plainly(job: Conversion, plan: Plan) -> None:
         for path in (name for name in names if name in plan):
             network.layers[path].load(remember=False)
             network.check_finite([path])
-            solved[path] = by_runs(network.layers[path], plan[path])
+            solved[path] = network.layers[path].rounded(plan[path])
             network.layers[path].release()
         job.store(number, network, names, solved)
         for path in network.outer if number == 0 else network.blocks[number - 1 : number]:

@@ -21,7 +21,7 @@ from ..model.scoring import last_stream, relative_error, score
 from ..model.survey import Survey
 from ..options import Options
 from ..progress import Progress, log
-from ..quant.grids import Affine, Grid
+from ..quant.grids import Affine, Grid, Mxfp4
 from .conversion import Conversion
 
 SENSITIVITY_TOKENS = 16_384
@@ -76,10 +76,11 @@ def overflows_float16(survey: Survey) -> bool:
     return survey.peak > 65504 * 0.6
 
 
-def rotation(job: Conversion, survey: Survey, samples: Samples) -> Rotation | None:
+def rotation(job: Conversion, survey: Survey, plan: Plan, samples: Samples) -> Rotation | None:
     """The survey's rotation, if it is exact or, for a tied head, slight beside rounding."""
     options, found = job.options, survey.rotation
-    if not found or not options.rotate or options.method != "cec":
+    untouched = any(isinstance(grid, Mxfp4) for grid in plan.values())
+    if not found or untouched or not options.rotate or options.method != "cec":
         return None
 
     tokens, rotated = samples.calibration[:2, :256], job.rotated(found).network

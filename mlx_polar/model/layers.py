@@ -11,7 +11,9 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from ..errors import PolarError
 from ..quant import polar
-from ..quant.chunks import ALL, WHOLE, Reader, join, remembered, runs
+from ..quant.chunks import ALL, WHOLE, Reader, Tensors, join, remembered, runs
+from ..quant.grids import Grid, Mxfp4
+from ..quant.quantized import Quantized, by_runs
 from . import polar_layers
 
 _KINDS = {
@@ -40,6 +42,10 @@ class Layer(nn.Module):
         self.read = _reader(stored)
         self._stored: Callable[[], Any] | None = stored.parameters
         self.shape: tuple[int, ...] = self.read(ALL).shape
+        self.mxfp4: Callable[[], Tensors] | None = None
+        """Gives the stored tensors, if they are experts in MXFP4."""
+        if self.is_routed and getattr(stored, "mode", None) == Mxfp4.mode:
+            self.mxfp4 = lambda: {"weight": stored.weight, "scales": stored.scales}
         self.in_runs = False
         """Whether calls go through `project`, which is not lazy."""
         if "bias" in stored:
@@ -98,6 +104,14 @@ class Layer(nn.Module):
             mx.eval(total)
         return total
 
+    def rounded(
+        self, grid: Grid, rounding: Callable[[mx.array], Tensors] | None = None
+    ) -> Quantized:
+        """Quantize the weight without knowing its inputs."""
+        if isinstance(grid, Mxfp4) and self.mxfp4:
+            return Quantized(grid, self.mxfp4())
+        return by_runs(self, grid, rounding)
+
     def change(self, rewrite: Callable[[mx.array], mx.array]) -> None:
         """Pass the weight through a function that treats each row by itself."""
         read = self.read
@@ -113,7 +127,7 @@ class Layer(nn.Module):
     def release(self) -> None:
         """Let the weight go. Graphs can still be built through the layer, on zeros."""
         self.read = mx.broadcast_to(mx.array(0.0), self.shape).__getitem__
-        self._stored = None
+        self._stored = self.mxfp4 = None
 
 
 def _reader(stored: nn.Module) -> Reader:

@@ -7,6 +7,7 @@ and candidate scales and offsets as (batch, candidate, row).
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import mlx.core as mx
 
@@ -28,6 +29,7 @@ class Affine:
     bits: int
     group_size: int
     dtype: mx.Dtype
+    mode: ClassVar[str] = "affine"
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
         size = math.prod(shape)
@@ -78,6 +80,19 @@ class Affine:
         low = low + step * mx.repeat(moves, moves.size)[:, None]
         high = high - step * mx.tile(moves, moves.size)[:, None]
         return self.storable((high - low) / (2**self.bits - 1), low)
+
+
+@dataclass(frozen=True)
+class Mxfp4(Affine):
+    """Stock MXFP4. Nothing is rounded to it: experts that come so, as gpt-oss's do, stay so."""
+
+    mode: ClassVar[str] = "mxfp4"
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape) * 17 // 32
+
+    def dequantize(self, tensors: Tensors) -> mx.array:
+        return mx.dequantize(tensors["weight"], tensors["scales"], mode=self.mode, dtype=mx.float32)
 
 
 @dataclass(frozen=True)
