@@ -48,7 +48,7 @@ def main() -> None:
         "--calibration",
         args.calibration,
         "--num-samples",
-        8,
+        4,
     ]
 
     def made(name: str, *options: object, model: str | Path = args.model) -> Opener | None:

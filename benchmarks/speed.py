@@ -12,6 +12,7 @@ import mlx_polar
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--calibration", type=Path, required=True)
+    parser.add_argument("--no-dwq", action="store_true", help="halves the time that this takes")
     args = parser.parse_args()
     text = ["--calibration", args.calibration, "--num-samples"]
     with tempfile.TemporaryDirectory() as name:
@@ -33,12 +34,14 @@ def main() -> None:
                 line("mlx-lm", "dwq", "dwq", *text, 64, *tuning),
             ]
         )
+        if args.no_dwq:
+            del commands["dwq"]
         costs = {}
         for name, words in commands.items():
             costs[name] = harness.timed(words)
             print(name, costs[name], file=sys.stderr)
         rows = harness.scores(args, [folder / name for name in commands])
-        short = {"prompt_tokens": 8, "generation_tokens": 8}
+        short = {"prompt_tokens": 2, "generation_tokens": 6}
         decoding = mlx_polar.benchmark([folder / "convert -q", folder / "cec"], **short)
 
     harness.table(
@@ -52,7 +55,6 @@ def main() -> None:
     seconds = {name: cost.seconds for name, cost in costs.items()}
     ratios = {
         "awq's time over cec's": seconds["awq"] / seconds["cec"],
-        "awq's and dwq's time over cec's": (seconds["awq"] + seconds["dwq"]) / seconds["cec"],
         "cec's time over gptq's": seconds["cec"] / seconds["gptq"],
         "cec's memory over gptq's": costs["cec"].peak_bytes / costs["gptq"].peak_bytes,
         "rtn's time over convert -q's": seconds["rtn"] / seconds["convert -q"],
@@ -60,6 +62,10 @@ def main() -> None:
         "Decoding speed, cec over convert -q": decoding[1]["decode_tps"]
         / decoding[0]["decode_tps"],
     }
+    if not args.no_dwq:
+        ratios["awq's and dwq's time over cec's"] = (seconds["awq"] + seconds["dwq"]) / seconds[
+            "cec"
+        ]
     harness.table([{"Ratio": name, "Value": f"{value:.2f}"} for name, value in ratios.items()])
 
 

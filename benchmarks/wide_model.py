@@ -10,6 +10,7 @@ import collections
 import io
 import json
 import re
+import resource
 import tempfile
 import time
 from pathlib import Path
@@ -99,6 +100,7 @@ def profile(source: Path, options: dict) -> None:
     with patch.object(Calibrator, "block", block), tempfile.TemporaryDirectory() as out:
         mlx_polar.convert(source, Path(out) / "out", **options)
     harness.table(rows)
+    print(f"Peak {harness.peak_bytes(resource.getrusage(resource.RUSAGE_SELF)) / 1e9:.2f} GB")
 
 
 def main() -> None:

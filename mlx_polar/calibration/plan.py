@@ -26,7 +26,8 @@ def choices(network: Network, options: Options, dtype: mx.Dtype) -> dict[str, li
     """One grid a layer, or with a size target all that it may have."""
     if options.format == "dense":
         return {}
-    pins, vocabulary, result = _pins(network, options), _vocabulary_layers(network), {}
+    pins, vocabulary = _pins(network, options), _vocabulary_layers(network)
+    result: dict[str, list[Grid]] = {}
     for path, layer in network.layers.items():
         rule, width = network.rules[path], layer.shape[-1]
         if width % 32 or not (rule or path in pins):
