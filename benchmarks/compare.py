@@ -17,7 +17,7 @@ RECIPES = {
     "cec-4": ("ours", "mlx-polar, --bits", ""),
     "target-3.0": ("ours", "mlx-polar, --target-bpw", "--target-bpw 3.0 --num-samples 16"),
     "target-high-3.51": ("ours", "mlx-polar, --target-bpw", "--target-bpw 3.51 --effort high"),
-    "target-4.51": ("ours", "mlx-polar, --target-bpw", "--target-bpw 4.51"),
+    "target-4.51": ("ours", "mlx-polar, --target-bpw", "--target-bpw 4.51 --num-samples 16"),
     "target-high-4.51": ("ours", "mlx-polar, --target-bpw", "--target-bpw 4.51 --effort high"),
     "target-5.9": ("ours", "mlx-polar, --target-bpw", "--target-bpw 5.9 --num-samples 16"),
     "polar-4": ("ours", "mlx-polar, --format polar", "--format polar"),

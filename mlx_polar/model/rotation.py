@@ -21,7 +21,8 @@ from .layers import Layer
 from .network import Network
 from .wiring import Call, agree
 
-KEPT_CHANNELS = 8
+KEPT_CHANNELS = {True: 8, False: 24}
+"""By whether the format has group biases. One with channel scales instead can afford more."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class Roles:
         kept: list[int] = []
         if self.tied:
             last = readers.pop(head)
-            scales, kept = _tied_scales(gains[last], self.shares.values())
+            scales, kept = _tied_scales(gains[last], self.shares.values(), KEPT_CHANNELS[biases])
             # The scales raise a typical token's RMS by this much, so each gain makes up for it.
             for path, share in self.shares.items():
                 gains[path] = gains[path] * mx.median(share @ scales**2).sqrt()
@@ -123,12 +124,14 @@ class Roles:
         return Rotation((basis,), self.embeddings, weights, taken, self.writers, head_gain)
 
 
-def _tied_scales(gain: mx.array, shares: Iterable[mx.array]) -> tuple[mx.array, list[int]]:
+def _tied_scales(
+    gain: mx.array, shares: Iterable[mx.array], least: int
+) -> tuple[mx.array, list[int]]:
     """√g, and the channels to leave alone: where g is not positive, or it sways the RMS most."""
     ratio = gain / mx.median(gain)
     sway = sum(share.var(0) for share in shares) * (ratio - 1) ** 2
     fixed = ratio < 1e-3
-    count = max(KEPT_CHANNELS, fixed.sum().item())
+    count = max(least, fixed.sum().item())
     kept = mx.argsort(-mx.where(fixed, mx.inf, sway))[:count]
     ratio[kept] = 1.0
     return ratio.sqrt(), kept.tolist()

@@ -117,8 +117,8 @@ class Polar:
         return polar.dequantize(tensors["weight"], tensors["norms"], self.group_size, self.bits)
 
     def candidates(self, group: mx.array, fit: Fit, trials: int) -> Candidates:
-        """Multiples of the group's RMS. Error feedback widens a group, so most are above 1."""
-        factors = mx.linspace(0.88, 1.2, max(6, trials * trials * 2 // 3))[:, None]
+        """Multiples of the group's RMS."""
+        factors = (mx.linspace(0.8, 1.2, 32) if trials > 3 else mx.linspace(0.88, 1.2, 6))[:, None]
         scale = group.square().mean(-2, keepdims=True).sqrt() * factors
         return self.storable(scale, mx.zeros_like(scale))
 
