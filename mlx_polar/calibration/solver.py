@@ -59,12 +59,14 @@ class Solver:
             return weight if s is None else weight * s
 
         weights = [layers[path] for path in paths]
-        choose = functools.partial(scales.balanced, stats.hessian, weights, damping)
-        s = self._scales(paths, fold, choose)
+        s = self._scales(
+            paths, fold, lambda pool: scales.balanced(stats.hessian, weights, damping, pool)
+        )
         if s is not None:
             if isinstance(self.plan[paths[0]], Polar):
                 s = s * signs(n)  # Free, and no structure in the weights survives it.
             stats.hessian = stats.hessian / s / s[:, None]
+            mx.eval(stats.hessian)
 
         solved: dict[str, Tensors] = {}
         for size in sorted({self.plan[path].group_size for path in paths}):

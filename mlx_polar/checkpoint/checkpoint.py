@@ -57,7 +57,10 @@ class Checkpoint:
     @property
     def identity(self) -> list:
         """Changes whenever one of its files does."""
-        stats = {file.name: file.stat() for file in sorted(self.folder.iterdir()) if file.is_file()}
+        read = (".safetensors", ".json", ".jinja", ".model", ".tiktoken", ".py")
+        stats = {
+            file.name: file.stat() for file in sorted(self.folder.iterdir()) if file.suffix in read
+        }
         return [
             str(self.folder.resolve()),
             [(n, s.st_size, s.st_mtime_ns) for n, s in stats.items()],

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -107,6 +108,13 @@ def workspace(out: Path, identity: object, rank: int) -> Iterator[Workspace]:
                     empty.rmdir()
     finally:
         os.close(lock)
+
+
+@contextlib.contextmanager
+def scratch_workspace() -> Iterator[Workspace]:
+    """A workspace that leaves nothing behind."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Workspace(Path(folder))
 
 
 def publish(staging: Path, out: Path) -> None:

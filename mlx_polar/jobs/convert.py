@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import hashlib
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from ..calibration.team import Team
 from ..checkpoint import hub, writer
 from ..checkpoint.card import write_card
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.workspace import Workspace, check_output, publish, workspace
+from ..checkpoint.workspace import Workspace, check_output, publish, scratch_workspace, workspace
 from ..errors import PolarError
 from ..model.survey import Survey, survey
 from ..options import Options
@@ -62,6 +61,7 @@ def convert(model: str | Path, mlx_path: str | Path = "mlx_model", **settings: A
         if options.dry_run:
             return report
 
+        streams = []
         if samples:
             job = passes.enter(job, found, plan, samples)
             streams = passes.calibrate(job, found, plan, samples)
@@ -71,15 +71,7 @@ def convert(model: str | Path, mlx_path: str | Path = "mlx_model", **settings: A
             return report
 
         folder = _assemble(job, plan)
-        try:
-            result = verdict.reload(job, folder)
-            report |= {"size_bytes": result.nbytes, "bpw": 8 * result.nbytes / source.outline.size}
-            if samples:
-                log.info("Checking the result")
-                report |= verdict.compare(job, result, samples.held_back, streams)
-        except PolarError:
-            work.clear()
-            raise
+        report |= verdict.judge(job, folder, samples.held_back if samples else None, streams)
         write_card(folder, source.name, options, report)
         publish(folder, out)
     if options.upload_repo:
@@ -91,16 +83,10 @@ def _workspace(
     out: Path, source: Checkpoint, options: Options, corpus: Corpus | None, team: Team
 ) -> contextlib.AbstractContextManager[Workspace]:
     """Work is resumed only if everything that decides the result is the same."""
-
-    @contextlib.contextmanager
-    def scratch() -> Any:
-        with tempfile.TemporaryDirectory() as folder:
-            yield Workspace(Path(folder))
-
     text = corpus and hashlib.sha256(corpus.text.encode()).hexdigest()
     settings = dataclasses.asdict(options) | {"calibration": text, "upload_repo": None}
     identity = [__version__, mx.__version__, machine.chip(), team.size, source.identity, settings]
-    return scratch() if options.dry_run else workspace(out, identity, team.rank)
+    return scratch_workspace() if options.dry_run else workspace(out, identity, team.rank)
 
 
 def _with_safe_dtype(job: Conversion, found: Survey) -> Conversion:

@@ -9,11 +9,25 @@ from mlx_lm.models.cache import make_prompt_cache
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import PolarError
 from ..model.scoring import last_stream, relative_error, score
+from ..progress import log
 from ..quant.chunks import Tensors
 from .conversion import Conversion
 
 
-def reload(job: Conversion, folder: Path) -> Checkpoint:
+def judge(
+    job: Conversion, folder: Path, held_back: mx.array | None, streams: list[mx.array]
+) -> dict:
+    """The checkpoint's figures. A broken one's work is deleted: it would only break again."""
+    try:
+        result = _reload(job, folder)
+        size = {"size_bytes": result.nbytes, "bpw": 8 * result.nbytes / job.source.outline.size}
+        return size if held_back is None else size | _compare(job, result, held_back, streams)
+    except PolarError:
+        job.work.clear()
+        raise
+
+
+def _reload(job: Conversion, folder: Path) -> Checkpoint:
     """Load the checkpoint, and make sure that loading changes nothing and that it can run."""
     result = Checkpoint(folder, trust_remote_code=job.source.trust_remote_code)
     written: Tensors = {}
@@ -31,10 +45,11 @@ def reload(job: Conversion, folder: Path) -> Checkpoint:
     return result
 
 
-def compare(
+def _compare(
     job: Conversion, result: Checkpoint, tokens: mx.array, streams: list[mx.array]
 ) -> dict[str, float]:
     """KL and top-1 agreement on held-back tokens, whose first row `streams` carried."""
+    log.info("Checking the result")
     clean, drifted = streams
     found = relative_error(last_stream(result.network(), tokens[:1]), clean)
     expected = relative_error(drifted, clean)

@@ -12,7 +12,9 @@ def mean_diagonal(hessian: mx.array) -> mx.array:
 
 def damped(hessian: mx.array, damping: float) -> mx.array:
     """H / mean(diag H) + damping·I. Its condition number is at most 1 + n/damping."""
-    return hessian / mean_diagonal(hessian) + damping * mx.eye(hessian.shape[-1])
+    result, index = hessian / mean_diagonal(hessian), mx.arange(hessian.shape[-1])
+    result[..., index, index] = mx.diagonal(result, 0, -2, -1) + damping
+    return result
 
 
 def inverse_factor(matrix: mx.array) -> mx.array:
