@@ -1,6 +1,7 @@
 import json
 import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import mlx.core as mx
 import mlx_lm
@@ -22,6 +23,7 @@ from support import (
 import mlx_polar
 from mlx_polar import PolarError
 from mlx_polar.checkpoint import writer
+from mlx_polar.jobs import verdict
 from mlx_polar.model.folds import Fold
 
 
@@ -77,13 +79,14 @@ def test_the_scale_search_protects_loud_channels(method, format, source, tmp_pat
 
 
 def test_the_report_is_true_and_on_the_card(llama, tmp_path):
-    report = mlx_polar.convert(llama, tmp_path / "out", bits=3, embed_bits=6, **QUICK)
+    with mock.patch.object(verdict, "_compare", wraps=verdict._compare) as compare:
+        report = mlx_polar.convert(llama, tmp_path / "out", bits=3, embed_bits=6, **QUICK)
     count = sum(x.size for x in mx.load(llama / "model.safetensors").values())
     assert report["size_bytes"] == weight_bytes(tmp_path / "out")
     assert report["bpw"] == pytest.approx(8 * report["size_bytes"] / count)
-    assert report["kl"] == pytest.approx(
-        stock_kl(llama, tmp_path / "out", own_text(llama)), rel=0.4
-    )
+    held_back = np.array(compare.call_args.args[2])[:, :-1]
+    assert report["tokens"] == held_back.size
+    assert report["kl"] == pytest.approx(stock_kl(llama, tmp_path / "out", held_back), rel=0.01)
     quantization = config_of(tmp_path / "out")["quantization"]
     assert quantization["bits"] == 3
     assert quantization["lm_head"]["bits"] == quantization["model.embed_tokens"]["bits"] == 6
