@@ -20,10 +20,10 @@ RECIPES = {
     "target-4.51": ("ours", "mlx-polar, --target-bpw", "--target-bpw 4.51 --num-samples 16"),
     "target-high-4.51": ("ours", "mlx-polar, --target-bpw", "--target-bpw 4.51 --effort high"),
     "target-5.9": ("ours", "mlx-polar, --target-bpw", "--target-bpw 5.9 --num-samples 16"),
-    "polar-4": ("ours", "mlx-polar, --format polar", "--format polar"),
+    "polar-4": ("ours", "mlx-polar, polar, --bits", "--format polar"),
     "polar-high-4.28": (
         "ours",
-        "mlx-polar, --format polar",
+        "mlx-polar, polar, --target-bpw",
         "--format polar --target-bpw 4.28 --effort high",
     ),
     **{f"rtn{b}": ("mlx-lm", "mlx_lm.convert", f"rtn --bits {b}") for b in (3, 4, 5, 6)},
