@@ -212,7 +212,7 @@ class Network:
         """The graph of a pass over one token. MLX is lazy, so it reads and computes nothing."""
         try:
             return self.model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(self.model))
-        except (ValueError, IndexError) as error:
+        except (ValueError, IndexError, TypeError) as error:
             raise PolarError(f"mlx-lm cannot run this {self.name} model: {error}.") from error
 
     def _layers_at(self, path: str) -> list[str]:
