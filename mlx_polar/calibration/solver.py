@@ -20,9 +20,9 @@ from ..quant.two_sided import round_two_sided
 from .statistics import Statistics
 from .team import Team
 
-_RUN = 2**25
-"""Weights rounded at once. Each run costs a GPU some three launches a column."""
-_RUN_ROWS = 8192
+_RUN = 2**26
+"""Weights rounded at once, which takes 16 bytes each. A run costs a GPU two launches a column."""
+_RUN_ROWS = 16_384
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Solver:
         parts: dict[str, list[Tensors]] = {path: [] for path in paths}
         for observed in runs((count, n, n), 2**27):
             hessian = hessians(observed)
-            for run in runs((len(hessian), max(rows, n), n), _RUN):
+            for run in runs((len(hessian), max(rows, n), n), _RUN // 2):
                 chosen = slice(observed.start + run.start, observed.start + run.stop)
                 plan_for = functools.cache(lambda grid: self._feedback(hessian[run], grid, 0.1))
                 for path in paths:

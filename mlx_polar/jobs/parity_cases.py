@@ -100,7 +100,7 @@ def gptq(weight: np.ndarray, damped: np.ndarray) -> np.ndarray:
 
 
 def _range(group: np.ndarray, costs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    moves = np.array(np.meshgrid(range(5), range(5))).reshape(2, -1, 1) * 0.18
+    moves = np.array(np.meshgrid(*[[0.1, 0.4, 0.7]] * 2)).reshape(2, -1, 1)
     whole = np.ptp(group, axis=1) / _TOP
     low, step = group.min(1) + moves[0] * whole, whole * (1 - moves.sum(0) / _TOP)
     z = (group - low[..., None]) / step[..., None]

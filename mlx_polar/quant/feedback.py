@@ -14,6 +14,9 @@ from .chunks import Tensors
 from .grids import Candidates, Grid
 from .linalg import damped, inverse_factor
 
+_LEAF = 4
+"""So few columns pass their errors on quicker in fused kernels than by matrix products."""
+
 
 @dataclass(frozen=True)
 class Feedback:
@@ -42,23 +45,21 @@ def feedback(hessian: mx.array, group_size: int, damping: float) -> Feedback:
 
 def round_with_feedback(weight: mx.array, plan: Feedback, grid: Grid, trials: int) -> Tensors:
     """Round weights (batch, rows, n), which are in the grid's basis like the plan's Hessian."""
-    size, n = grid.group_size, weight.shape[-1]
-    rest = _take(weight.swapaxes(1, 2), plan.order)
-    groups = []
-    for start in range(0, n, size):
-        own = slice(start, start + size)
-        group, shares, costs = rest[:, :size], plan.shares[:, own, own], plan.costs[:, own]
-        scale, offset = grid.candidates(group, functools.partial(_fit, grid, group, costs), trials)
-        levels, errors, scale, offset = _best(grid, group, shares, costs, scale, offset)
-        groups.append((levels, scale, offset))
-        if start + size < n:
-            ahead = plan.shares[:, own, start + size :].swapaxes(1, 2)
-            rest = mx.addmm(rest[:, size:], ahead, errors, alpha=-1)
-        # A group is some 500 operations. Queueing it keeps the device busy and the graph short.
-        mx.async_eval(rest, groups[-1])
-    levels, scale, offset = (mx.concatenate(parts, axis=1) for parts in zip(*groups, strict=True))
+    size, lower, groups = grid.group_size, plan.shares.swapaxes(1, 2), []
+
+    def round_group(group: mx.array, own: slice) -> mx.array:
+        costs = plan.costs[:, own]
+        candidates = grid.candidates(group, functools.partial(_fit, grid, group, costs), trials)
+        errors, *rounded = _best(grid, group, lower[:, own, own], costs, candidates)
+        groups.append(rounded)
+        # Queueing each group keeps the device busy and the graph short.
+        mx.async_eval(errors, rounded)
+        return errors
+
+    _sweep(round_group, size, _take(weight.swapaxes(1, 2), plan.order), lower)
+    codes, scale, offset = (mx.concatenate(parts, axis=1) for parts in zip(*groups, strict=True))
     columns, positions = mx.argsort(plan.order, axis=-1), mx.argsort(plan.order[:, ::size], axis=-1)
-    parts = _take(levels, columns), _take(scale, positions), _take(offset, positions)
+    parts = _take(codes, columns), _take(scale, positions), _take(offset, positions)
     return grid.store(*(part.swapaxes(1, 2) for part in parts))
 
 
@@ -67,65 +68,78 @@ def round_alone(weight: mx.array, grid: Grid) -> Tensors:
     group = mx.contiguous(grid.basis(weight).reshape(-1, grid.group_size).T)[None]
     fit = functools.partial(_fit, grid, group, mx.ones(group.shape[:2]))
     scale, offset = fit(grid.candidates(group, fit, 1))
-    levels = grid.level((group - offset) / scale)
-    return grid.store(*(x[0].T.reshape(*weight.shape[:-1], -1) for x in (levels, scale, offset)))
+    codes = grid.code((group - offset) / scale)
+    return grid.store(*(x[0].T.reshape(*weight.shape[:-1], -1) for x in (codes, scale, offset)))
 
 
 def _fit(grid: Grid, group: mx.array, costs: mx.array, candidates: Candidates) -> Candidates:
     """Each row's best candidate under nearest rounding."""
-    scale, offset = candidates
-    miss = _kernels(grid)[1]
-    scores = [
-        costs[:, None] @ miss(group, scale[:, k : k + 1], offset[:, k : k + 1])
-        for k in range(scale.shape[1])
-    ]
-    best = mx.concatenate(scores, axis=1).argmin(1, keepdims=True)
-    return mx.take_along_axis(scale, best, 1), mx.take_along_axis(offset, best, 1)
+    return _pick(_squared_miss(grid)(_units(group, candidates)), costs, candidates)[1]
 
 
 def _best(
-    grid: Grid,
-    group: mx.array,
-    shares: mx.array,
-    costs: mx.array,
-    scale: mx.array,
-    offset: mx.array,
+    grid: Grid, group: mx.array, lower: mx.array, costs: mx.array, candidates: Candidates
 ) -> tuple[mx.array, mx.array, mx.array, mx.array]:
-    """Round a group with every candidate, as so many more rows, and keep each row's best.
+    """Round a group with feedback under every candidate, and keep each row's best.
 
-    Returns its levels and errors (batch, column, row), and its scale and offset.
+    Returns its errors and codes (batch, column, row), and its scale and offset.
     """
-    batch, size, rows = group.shape
-    z = ((group[:, :, None] - offset[:, None]) / scale[:, None]).reshape(batch, size, -1)
-    errors = _sweep(_kernels(grid)[0], z, shares.swapaxes(1, 2), 0, size)
-    scores = (costs[:, None] @ errors.square()).reshape(scale.shape) * scale.square()
+    leaf, z = _leaf(grid), _units(group, candidates)
+    errors = _sweep(lambda part, own: leaf(part, lower[:, own, own]), _LEAF, z, lower)
+    best, (scale, offset) = _pick(errors.square(), costs, candidates)
+    errors = mx.unflatten(errors, 2, candidates[0].shape[1:])
+    errors = mx.take_along_axis(errors, best[:, None], 2)[:, :, 0]
+    return errors * scale, grid.code((group - offset) / scale - lower @ errors), scale, offset
+
+
+def _units(group: mx.array, candidates: Candidates) -> mx.array:
+    """A group in each candidate's units, as so many more rows: (batch, column, candidate·row)."""
+    scale, offset = candidates
+    return ((group[:, :, None] - offset[:, None]) / scale[:, None]).flatten(2)
+
+
+def _pick(
+    squares: mx.array, costs: mx.array, candidates: Candidates
+) -> tuple[mx.array, Candidates]:
+    """Each row's cheapest candidate and its number, from squared errors laid out as by `_units`."""
+    scale, offset = candidates
+    scores = (costs[:, None] @ squares).reshape(scale.shape) * scale.square()
     best = scores.argmin(1, keepdims=True)
-    scale, offset = mx.take_along_axis(scale, best, 1), mx.take_along_axis(offset, best, 1)
-    errors = mx.take_along_axis(errors.reshape(batch, size, -1, rows), best[:, None], 2)[:, :, 0]
-    levels = grid.level((group - offset) / scale - shares.swapaxes(1, 2) @ errors)
-    return levels, errors * scale, scale, offset
+    return best, (mx.take_along_axis(scale, best, 1), mx.take_along_axis(offset, best, 1))
 
 
-def _sweep(miss: Callable, z: mx.array, lower: mx.array, start: int, stop: int) -> mx.array:
-    """The errors of columns start to stop. Halving them makes each update a matrix product."""
-    if stop - start == 1:
-        return miss(z)
-    middle = (start + stop) // 2
-    first, second = mx.split(z, [middle - start], axis=1)
-    errors = _sweep(miss, first, lower, start, middle)
-    second = mx.addmm(second, lower[:, middle:stop, start:middle], errors, alpha=-1)
-    return mx.concatenate([errors, _sweep(miss, second, lower, middle, stop)], axis=1)
+def _sweep(solve: Callable, width: int, x: mx.array, lower: mx.array, start: int = 0) -> mx.array:
+    """The errors of the columns x (batch, column, row), which are numbered from `start`.
+
+    `solve(part, columns)` gives those of `width` columns. Halving makes each update one product.
+    """
+    stop = start + x.shape[1]
+    if stop - start == width:
+        return solve(x, slice(start, stop))
+    middle = start + x.shape[1] // width // 2 * width
+    first, x = mx.split(x, [middle - start], axis=1)
+    errors = _sweep(solve, width, first, lower, start)
+    del first
+    x = mx.addmm(x, lower[:, middle:stop, start:middle], errors, alpha=-1)
+    return mx.concatenate([errors, _sweep(solve, width, x, lower, middle)], axis=1)
 
 
 @functools.cache
-def _kernels(grid: Grid) -> tuple[Callable, Callable]:
-    def miss(z: mx.array) -> mx.array:
-        return z - grid.level(z)
+def _leaf(grid: Grid) -> Callable:
+    def errors(z: mx.array, lower: mx.array) -> mx.array:
+        done: list[mx.array] = []
+        for j, column in enumerate(mx.split(z, _LEAF, axis=1)):
+            for i, error in enumerate(done):
+                column = column - lower[:, j : j + 1, i : i + 1] * error
+            done.append(column - grid.level(column))
+        return mx.concatenate(done, axis=1)
 
-    def squared_miss(x: mx.array, scale: mx.array, offset: mx.array) -> mx.array:
-        return (miss((x - offset) / scale) * scale).square()
+    return mx.compile(errors)
 
-    return mx.compile(miss), mx.compile(squared_miss)
+
+@functools.cache
+def _squared_miss(grid: Grid) -> Callable:
+    return mx.compile(lambda z: (z - grid.level(z)).square())
 
 
 def _take(x: mx.array, index: mx.array) -> mx.array:

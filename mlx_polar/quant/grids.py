@@ -52,7 +52,8 @@ class Affine:
         """Shrink the range for nearest rounding, then offer trials² ranges around the result."""
         low, high = group.min(-2, keepdims=True), group.max(-2, keepdims=True)
         step = (high - low) / (2**self.bits - 1)
-        step, low = fit(self._ranges(low, high, step, mx.arange(5) * 0.18))
+        shrinks = mx.linspace(0, 0.72, 5) if trials > 3 else mx.linspace(0.1, 0.7, 3)
+        step, low = fit(self._ranges(low, high, step, shrinks))
         moves = mx.linspace(-1, 1, trials) * min(0.4, (trials - 1) / 8)
         return self._ranges(low, low + step * (2**self.bits - 1), step, moves)
 
@@ -62,14 +63,17 @@ class Affine:
         # This is round(clip(z, 0, top)) in operations that the CPU backend vectorizes.
         return ((mx.abs(z) - mx.abs(z - top) + (top + 1)) / 2).astype(mx.int32).astype(mx.float32)
 
+    def code(self, z: mx.array) -> mx.array:
+        """That level's number, as uint8."""
+        return (mx.clip(z, 0, 2**self.bits - 1) + 0.5).astype(mx.uint8)
+
     def storable(self, scale: mx.array, offset: mx.array) -> Candidates:
         scale = mx.maximum(scale, mx.maximum(mx.abs(offset) * 1e-5, 1e-7))
         scale, offset = (x.astype(self.dtype).astype(mx.float32) for x in (scale, offset))
         return scale, offset
 
-    def store(self, levels: mx.array, scale: mx.array, offset: mx.array) -> Tensors:
-        """Levels (..., n), and scales and offsets (..., groups), as the checkpoint holds them."""
-        codes = mx.clip(levels, 0, 2**self.bits - 1).astype(mx.uint8)
+    def store(self, codes: mx.array, scale: mx.array, offset: mx.array) -> Tensors:
+        """Codes (..., n), and scales and offsets (..., groups), as the checkpoint holds them."""
         return {
             "weight": pack(codes, self.bits),
             "scales": scale.astype(self.dtype),
@@ -123,16 +127,19 @@ class Polar:
         return self.storable(scale, mx.zeros_like(scale))
 
     def level(self, z: mx.array) -> mx.array:
-        return codebook(self.bits)[nearest(z, self.bits)]
+        return codebook(self.bits)[self.code(z)]
+
+    def code(self, z: mx.array) -> mx.array:
+        return nearest(z, self.bits)
 
     def storable(self, scale: mx.array, offset: mx.array) -> Candidates:
         root = math.sqrt(self.group_size)
         norm = mx.maximum(scale * root, 1e-7).astype(mx.float16)
         return norm.astype(mx.float32) / root, offset
 
-    def store(self, levels: mx.array, scale: mx.array, offset: mx.array) -> Tensors:
+    def store(self, codes: mx.array, scale: mx.array, offset: mx.array) -> Tensors:
         norms = (scale * math.sqrt(self.group_size)).astype(mx.float16)
-        return {"weight": pack(nearest(levels, self.bits), self.bits), "norms": norms}
+        return {"weight": pack(codes, self.bits), "norms": norms}
 
 
 Grid = Affine | Polar
