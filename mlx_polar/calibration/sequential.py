@@ -20,8 +20,8 @@ from .streams import Stream
 
 HELD_BACK = -1
 """The batch that both streams carry and no statistic sees."""
-KEPT_BYTES = 1.2e9
-"""Memory for stage inputs. One that does not fit is computed again when it is next needed."""
+KEPT_BYTES = 4e9
+"""Disk for stage inputs. One that does not fit is computed again when it is next needed."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Calibrator:
         if inner:
             drifted.advance(index)
         for stream in self.streams:
-            stream.inputs.clear()
+            stream.forget_inputs()
         for path in solved:
             del drifted.weights[path]
         return solved, stages
@@ -127,8 +127,7 @@ class Calibrator:
 
     def _choose_kept(self, stages: list[Stage]) -> None:
         """Keep the inputs of the layers that end a branch, so that a branch is computed once."""
-        clean, drifted = self.streams
-        clean.keep, drifted.keep, room = set(), set(), KEPT_BYTES
+        (clean, drifted), room = self.streams, KEPT_BYTES
         for stage in stages:
             path = stage.layers[0]
             *experts, rows, n = self.network.layers[path].shape

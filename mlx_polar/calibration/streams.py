@@ -28,8 +28,8 @@ class Stream:
         self.weights: dict[str, Reader] = {}
         """What this stream uses instead of the network's own weights."""
         self.keep: set[str] = set()
-        """The layers whose inputs are kept once seen, so that later stages start from there."""
-        self.inputs: dict[int, dict[str, mx.array]] = {}
+        """The layers whose inputs are stored once seen, so that later stages start from there."""
+        self._kept: dict[int, set[str]] = {}
 
     def enter(self) -> None:
         """Run and store what precedes the first block."""
@@ -64,7 +64,8 @@ class Stream:
         hidden: mx.array | None = None,
     ) -> tuple[Any, dict[str, tuple]]:
         """A block's lazy output, and the arguments of the watched layers."""
-        known, seen = self.inputs.setdefault(batch, {}), {}
+        kept, seen = self._kept.setdefault(batch, set()), {}
+        known = {path: self._read(f"input-{path}", batch) for path in kept}
 
         def handler(path: str) -> Handler:
             def watch(call: Callable, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
@@ -78,15 +79,17 @@ class Stream:
         handlers += [(layers[path], silence) for path in silent]
         with self.network.using(self.weights), intercept(handlers):
             output = run_block(self.network, index, self.past(index, batch, hidden))
-        known |= {path: seen[path][0] for path in self.keep.intersection(watched)}
+        for path in sorted(self.keep.intersection(watched) - kept):
+            self._write(f"input-{path}", batch, seen[path][0])
+            kept.add(path)
         return output, seen
 
     def advance(self, index: int) -> None:
         """Run block `index` on every batch and store its output."""
         for batch in self.tokens:
             output, _ = self.run(index, batch, self.keep)
-            mx.eval(arrays_in(output), self.inputs[batch])
-            mx.save_safetensors(self._file(f"hidden{index}", batch), {"value": stream_of(output)})
+            mx.eval(arrays_in(output))
+            self._write(f"hidden{index}", batch, stream_of(output))
             if sides := {str(i): x for i, x in enumerate(arrays_in(output)) if i}:
                 mx.save_safetensors(self._file(f"sides{index}", batch), sides)
 
@@ -95,13 +98,17 @@ class Stream:
         return self._read("gradient", batch)
 
     def store_gradient(self, batch: int, gradient: mx.array) -> None:
-        mx.eval(gradient)
-        mx.save_safetensors(self._file("gradient", batch), {"value": gradient})
+        self._write("gradient", batch, gradient)
 
     def forget(self, index: int) -> None:
         """Delete the stream after block `index`."""
         for batch in self.tokens:
             self._file(f"hidden{index}", batch).unlink(missing_ok=True)
+
+    def forget_inputs(self) -> None:
+        self.keep, self._kept = set(), {}
+        for file in self.folder.glob("input-*"):
+            file.unlink()
 
     def entry_file(self, batch: int) -> Path:
         return self._file("entry", batch)
@@ -110,6 +117,10 @@ class Stream:
         value = mx.load(self._file(name, batch))["value"]
         mx.eval(value)
         return value
+
+    def _write(self, name: str, batch: int, value: mx.array) -> None:
+        mx.eval(value)
+        mx.save_safetensors(self._file(name, batch), {"value": value})
 
     def _file(self, name: str, batch: int) -> Path:
         return self.folder / f"{name}-{batch}.safetensors"

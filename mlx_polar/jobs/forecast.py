@@ -48,14 +48,14 @@ def forecast(source: Checkpoint, options: Options, size: float) -> Forecast:
     tokens, length = options.num_samples * options.sequence_length, options.sequence_length
     batch = 4 * max(BATCH_TOKENS, length) * max(max(layer.shape[-2:]) for layer in inner) * 6
     in_block = block * (stored + written) + 4 * max(layer.size for layer in inner) * 2
-    in_block += max(16 * widest**2, 8 * widest**2 + batch) + min(KEPT_BYTES, 8 * tokens * 3 * width)
+    in_block += max(16 * widest**2, 8 * widest**2 + batch)
     memory = _PROGRAM + max(vocabulary + 16 * width**2, in_block + 4 * block * options.measured)
     passes = 4.0 if options.method == "cec" else 2.0
     if not options.calibration:
         copy = author.choose(source).nbytes or 1e9
         memory = max(memory, _PROGRAM + copy + min(author.CACHE_BYTES, 3 * copy))
         passes += 2
-    disk = 2 * size + 6 * 4 * tokens * width
+    disk = 2 * size + 6 * 4 * tokens * width + min(KEPT_BYTES, 8 * tokens * (width + widest))
     if options.measured:
         sides = sum(4 * x.shape[-2] ** 2 for x in inner if x.shape[-2] <= TWO_SIDED_ROWS)
         disk += sides + min(SENSITIVITY_BYTES, 2 * tokens * width * len(blocks))
