@@ -1,18 +1,24 @@
 """Convert a random model of Qwen3.5-9B's width and vocabulary, cut to a few blocks.
 
-memory    the time and peak memory of the whole command
-counts    each block's time, the operations that it launches and its calls to `eval`
-sampling  the peak memory of sampling from the 4-bit copy, as on a 16 GB Mac
+convert   the peak memory, and each block's time, operations launched and calls to `eval`
+sampling  the peak memory of two steps of sampling from the 4-bit copy, as on a 16 GB Mac
 """
 
 import argparse
 import collections
+import contextlib
 import io
 import json
+import logging
+import multiprocessing
+import os
 import re
 import resource
+import signal
+import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,6 +29,7 @@ import tiny_models
 from mlx.utils import tree_flatten
 
 import mlx_polar
+from mlx_polar import machine
 from mlx_polar.calibration import author
 from mlx_polar.calibration.sequential import Calibrator
 from mlx_polar.checkpoint.checkpoint import Checkpoint
@@ -65,7 +72,22 @@ def build(folder: Path, blocks: int, vocabulary: int, interval: int) -> Path:
     return folder
 
 
-def profile(source: Path, options: dict) -> None:
+@contextlib.contextmanager
+def product_share(row: dict) -> Iterator[None]:
+    """Note the share of the time spent in OpenBLAS, as Linux's `perf` samples it."""
+    with tempfile.NamedTemporaryFile() as data:
+        record = ["perf", "record", "-q", "-F", "49", "-p", str(os.getpid()), "-o", data.name]
+        with subprocess.Popen(record) as perf:
+            try:
+                yield
+            finally:
+                perf.send_signal(signal.SIGINT)
+        report = ["perf", "report", "-q", "--stdio", "--sort", "dso", "-i", data.name]
+        shares = re.findall(r"([\d.]+)%\s+libopenblas", subprocess.check_output(report, text=True))
+    row["In matrix products"] = f"{sum(map(float, shares)):.0f}%"
+
+
+def profile(source: Path, options: dict, perf: bool) -> None:
     """Convert, counting in each block. Walking the graphs takes time, which is left out."""
     counts: collections.Counter = collections.Counter()
     rows = []
@@ -84,50 +106,59 @@ def profile(source: Path, options: dict) -> None:
 
     def block(calibrator, index):
         counts.clear()
-        started = time.perf_counter()
+        row = {"Block": "head" if index == len(calibrator.network.blocks) else index + 1}
         with (
+            product_share(row) if perf else contextlib.nullcontext(),
             patch.object(mx, "eval", counting(mx.eval, "eval")),
             patch.object(mx, "async_eval", counting(mx.async_eval, "async_eval")),
         ):
+            started = time.perf_counter()
             result = own_block(calibrator, index)
-        seconds = time.perf_counter() - started - counts.pop("overhead")
-        last = index == len(calibrator.network.blocks)
-        rows.append({"Block": "head" if last else index + 1, "Seconds": f"{seconds:.0f}"})
-        rows[-1] |= {name: f"{counts[name]:,}" for name in ("launches", "eval", "async_eval")}
+            row["Seconds"] = f"{time.perf_counter() - started - counts['overhead']:.0f}"
+        rows.append(
+            row | {name: f"{counts[name]:,}" for name in ("launches", "eval", "async_eval")}
+        )
+        logging.info(f"{rows[-1]}, peak so far {peak()}")
         return result
 
     own_block = Calibrator.block
-    with patch.object(Calibrator, "block", block), tempfile.TemporaryDirectory() as out:
+    with (
+        patch.object(Calibrator, "block", block),
+        tempfile.TemporaryDirectory(dir=source.parent) as out,
+    ):
         mlx_polar.convert(source, Path(out) / "out", **options)
     harness.table(rows)
-    print(f"Peak {harness.peak_bytes(resource.getrusage(resource.RUSAGE_SELF)) / 1e9:.2f} GB")
+
+
+def peak() -> str:
+    return f"{harness.peak_bytes(resource.getrusage(resource.RUSAGE_SELF)) / 1e9:.2f} GB"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["memory", "counts", "sampling"])
+    parser.add_argument("task", choices=["convert", "sampling"])
     parser.add_argument("--calibration", type=Path)
     parser.add_argument("--blocks", type=int, default=2)
     parser.add_argument("--num-samples", type=int, default=2)
     parser.add_argument("--vocabulary", type=int, default=NINE_B["vocab_size"])
     parser.add_argument("--interval", type=int, default=2, help="4 in the real model")
+    parser.add_argument("--perf", action="store_true", help="find the share of matrix products")
     parser.add_argument("--out", type=Path, default=harness.HERE / "out")
     args = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%X")
     source = args.out / f"wide-{args.blocks}-{args.vocabulary}-{args.interval}"
     if not source.exists():
-        build(source, args.blocks, args.vocabulary, args.interval)
-    if args.task == "counts":
-        profile(source, {"calibration": args.calibration, "num_samples": args.num_samples})
-    elif args.task == "memory":
-        with tempfile.TemporaryDirectory(dir=args.out) as out:
-            options = ["--calibration", args.calibration, "--num-samples", args.num_samples]
-            cost = harness.timed(harness.command("ours", source, Path(out) / "out", options))
-        print(f"{cost.seconds:.0f} s, peak {cost.peak_bytes / 1e9:.2f} GB")
+        # Another process builds it, so that its memory does not count.
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            pool.apply(build, (source, args.blocks, args.vocabulary, args.interval))
+    started = time.perf_counter()
+    if args.task == "convert":
+        options = {"calibration": args.calibration, "num_samples": args.num_samples}
+        profile(source, options, args.perf)
     else:
-        mx.reset_peak_memory()
-        with patch.object(author, "memory_limit", lambda: MAC_16GB):
-            author.write(Checkpoint(source), (args.num_samples, 4), 0, mx.bfloat16)
-        print(f"MLX's peak {mx.get_peak_memory() / 1e9:.2f} GB")
+        with machine.working(2**28), patch.object(author, "memory_limit", lambda: MAC_16GB):
+            author.write(Checkpoint(source), (args.num_samples, 2), 0, mx.bfloat16)
+    print(f"{time.perf_counter() - started:.0f} s, peak {peak()}")
 
 
 if __name__ == "__main__":
