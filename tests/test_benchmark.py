@@ -10,6 +10,7 @@ import tiny_models
 from polar_fixtures import VERSION_1, edit_config
 
 from mlx_polar import PolarError, machine
+from mlx_polar.model.sizes import cache_bytes
 
 job = importlib.import_module("mlx_polar.jobs.benchmark")
 QUICK = {"prompt_tokens": 8, "generation_tokens": 4, "repeats": 1}
@@ -52,7 +53,7 @@ def test_the_fit_follows_the_context_and_counts_packed_weights():
 def test_only_full_attention_grows_with_the_context(model_type, growing):
     model, _ = tiny_models.build(model_type, num_hidden_layers=2, head_dim=32)
     # Keys and values, for 2 heads of 32, in 2 bytes each.
-    assert job.cache_bytes(model, 2000) - job.cache_bytes(model, 1000) == growing * 1000 * 256
+    assert cache_bytes(model, 2000) - cache_bytes(model, 1000) == growing * 1000 * 256
 
 
 @pytest.mark.parametrize("name", ["prompt_tokens", "generation_tokens", "repeats", "context"])

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten
-from mlx_lm.models.cache import make_prompt_cache
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..machine import memory_limit
 from ..model.layers import is_layer
 from ..model.network import Network
+from ..model.sizes import cache_bytes
 from ..progress import Progress, log
 from . import sampling
 from .corpus import leading_tokens, with_start
@@ -96,10 +95,7 @@ def _resident(source: Checkpoint, bits: int | None, dtype: mx.Dtype) -> nn.Modul
 
 
 def _batch_size(model: nn.Module, shape: tuple[int, int]) -> int:
-    """Caches grow in steps of 256 tokens, so one token shows the size of a step."""
-    cache = make_prompt_cache(model)
-    model(mx.zeros((1, 1), mx.int32), cache=cache)
-    arrays = tree_flatten([vars(part) for c in cache for part in getattr(c, "caches", [c])])
-    step = sum(x.nbytes for _, x in arrays if isinstance(x, mx.array))
-    most = max(1, min(128, int(CACHE_BYTES / (1 + step * math.ceil(shape[1] / 256)))))
+    """Equal batches whose caches fit. A cache grows in steps of 256 tokens."""
+    each = cache_bytes(model, 256 * math.ceil(shape[1] / 256))
+    most = max(1, min(128, int(CACHE_BYTES / (1 + each))))
     return math.ceil(shape[0] / math.ceil(shape[0] / most))

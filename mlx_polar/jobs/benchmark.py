@@ -6,19 +6,16 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
-from mlx.utils import tree_flatten
 from mlx_lm import stream_generate
-from mlx_lm.models.cache import make_prompt_cache
 
 from .. import machine
 from ..checkpoint import source
 from ..checkpoint.loader import load, open_model
 from ..errors import PolarError
 from ..model.polar_layers import PolarLayer
+from ..model.sizes import cache_bytes, nbytes
 
 # Metal's recommended working set on a Mac with 16 GB.
 MAC_16GB = 10.7e9
@@ -52,7 +49,7 @@ def benchmark(
     for model in names:
         source.read_config(source.locate(model, weights=False), trust_remote_code)
     folders = [source.locate(model) for model in names]
-    stored = [_nbytes(open_model(folder, trust_remote_code)[0].parameters()) for folder in folders]
+    stored = [nbytes(open_model(folder, trust_remote_code)[0].parameters()) for folder in folders]
 
     turns: list[list[dict]] = [[] for _ in folders]
     for _ in range(repeats):
@@ -78,20 +75,6 @@ def benchmark(
     return rows
 
 
-def cache_bytes(model: nn.Module, tokens: int) -> int:
-    """The size of the model's cache after `tokens` tokens, from shapes alone."""
-    cache = make_prompt_cache(model)
-    model(mx.array([[0]]), cache=cache)
-    total = 0
-    for part in (part for layer in cache for part in getattr(layer, "caches", [layer])):
-        size = _nbytes(part.state)
-        # Keys and values grow up to their window, if any; a recurrent state does not grow.
-        if isinstance(keys := getattr(part, "keys", None), mx.array):
-            size = size * min(tokens, getattr(part, "max_size", tokens)) // keys.shape[-2]
-        total += size
-    return total
-
-
 def _turn(
     folder: Path, prompt_tokens: int, generation_tokens: int, context: int, mode: str, trust: bool
 ) -> dict:
@@ -105,7 +88,7 @@ def _turn(
     mx.reset_peak_memory()
     # Each response holds a vocabulary of log-probabilities, so keep only the last.
     (last,) = deque(stream_generate(model, tokenizer, prompt, generation_tokens), maxlen=1)
-    peak, weights = mx.get_peak_memory() - before, _nbytes(model.parameters())
+    peak, weights = mx.get_peak_memory() - before, nbytes(model.parameters())
 
     packed = any(isinstance(module, PolarLayer) for module in model.modules())
     measured_cache = cache_bytes(model, prompt_tokens + generation_tokens)
@@ -121,7 +104,3 @@ def _turn(
         "cache_bytes": cache_bytes(model, context),
         "working_bytes": max(0, peak - weights - measured_cache),
     }
-
-
-def _nbytes(tree: Any) -> int:
-    return sum(leaf.nbytes for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array))

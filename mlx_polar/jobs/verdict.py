@@ -4,10 +4,10 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.cache import make_prompt_cache
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import PolarError
+from ..model.network import sketch
 from ..model.scoring import last_stream, relative_error, score
 from ..progress import log
 from ..quant.chunks import Tensors
@@ -36,12 +36,7 @@ def _reload(job: Conversion, folder: Path) -> Checkpoint:
     for name in written.keys() & result.outline.parameters().keys():
         if not mx.array_equal(result.outline.tensor(name), written[name]):
             raise _broken(f"mlx-lm changes {name} each time it loads this type of model")
-    try:
-        model = result.model()
-        # Lazy: this checks shapes and reads nothing.
-        model(mx.zeros((1, 2), mx.int32), cache=make_prompt_cache(model))
-    except (ValueError, AttributeError, KeyError) as error:
-        raise _broken(f"mlx-lm cannot run a quantized {result.outline.name} ({error})") from error
+    sketch(result.model(), f"quantized {result.outline.name}", length=2)
     return result
 
 

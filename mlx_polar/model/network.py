@@ -139,7 +139,7 @@ class Network:
 
         paths = [*self.outer, *self.blocks]
         with intercept((self.modules[path], functools.partial(note, path)) for path in paths):
-            logits = self._sketch()
+            logits = sketch(self.model, self.name)
         if route[-1] not in self.layers or self.layers[route[-1]].shape[0] != logits.shape[-1]:
             raise PolarError(
                 f"{self.name} does not make its logits with a layer that can be quantized."
@@ -201,22 +201,23 @@ class Network:
             return call(x) if left else raw[None]
 
         with intercept([(self.layers[self.head], head)]):
-            return self._sketch()[0]
+            return sketch(self.model, self.name)[0]
 
     def logits(self, hidden: mx.array) -> mx.array:
         """The head's input (tokens, n) to logits (tokens, vocabulary)."""
         self.load(self.head)
         return self.finish(self.layers[self.head].project(hidden))
 
-    def _sketch(self) -> mx.array:
-        """The graph of a pass over one token. MLX is lazy, so it reads and computes nothing."""
-        try:
-            return self.model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(self.model))
-        except (ValueError, IndexError, TypeError) as error:
-            raise PolarError(f"mlx-lm cannot run this {self.name} model: {error}.") from error
-
     def _layers_at(self, path: str) -> list[str]:
         return [path] if path in self.layers else self.layers_in(path)
+
+
+def sketch(model: nn.Module, name: str, length: int = 1) -> mx.array:
+    """The graph of a pass. MLX is lazy: this checks shapes, and computes nothing."""
+    try:
+        return model(mx.zeros((1, length), mx.int32), cache=make_prompt_cache(model))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise PolarError(f"mlx-lm cannot run this {name} model: {error}.") from error
 
 
 def batches(tokens: mx.array, limit: int) -> list[mx.array]:

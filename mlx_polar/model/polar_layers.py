@@ -9,7 +9,7 @@ from mlx_lm.models.mla import MultiLinear
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from ..quant import polar
-from ..quant.chunks import CHUNK
+from ..quant.chunks import CHUNK, runs
 from ..quant.hadamard import rotate
 from . import polar_kernel
 
@@ -72,8 +72,7 @@ class PolarLayer(nn.Module):
         return x.astype(mx.float32) / self.channel_scales if "channel_scales" in self else x
 
     def _chunks(self, words: mx.array) -> list[slice]:
-        step = max(1, CHUNK // (math.prod(words.shape[:-2]) * self.shape[-1]))
-        return [slice(start, start + step) for start in range(0, words.shape[-2], step)]
+        return runs((words.shape[-2], *words.shape[:-2], self.shape[-1]), CHUNK)
 
     def _map_chunks(
         self, use: Callable[[mx.array, slice], mx.array], words: mx.array, norms: mx.array
