@@ -12,7 +12,9 @@ from typing import Any
 from unittest import mock
 
 import mlx.core as mx
-from mlx_lm.models import activations
+from mlx_lm.models import activations, gated_delta
+
+from . import recurrence
 
 _TILE = 128
 _stock_attention = mx.fast.scaled_dot_product_attention
@@ -93,8 +95,9 @@ def _attention(
 
 @contextlib.contextmanager
 def quick_kernels() -> Iterator[None]:
-    """Have mlx-lm's loaded models use the functions above, where that pays, until exit."""
+    """Have mlx-lm's loaded models use `recurrence` and, where they pay, the functions above."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(gated_delta, "gated_delta_ops", recurrence.by_chunks))
         if _slow_exp():
             stack.enter_context(
                 mock.patch.object(mx.fast, "scaled_dot_product_attention", _attention)
