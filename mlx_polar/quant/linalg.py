@@ -12,9 +12,12 @@ def mean_diagonal(hessian: mx.array) -> mx.array:
 
 def damped(hessian: mx.array, damping: float) -> mx.array:
     """H / mean(diag H) + damping·I. Its condition number is at most 1 + n/damping."""
-    result, index = hessian / mean_diagonal(hessian), mx.arange(hessian.shape[-1])
-    result[..., index, index] = mx.diagonal(result, 0, -2, -1) + damping
-    return result
+    mx.eval(hessian)
+    hessian, index = hessian / mean_diagonal(hessian), mx.arange(hessian.shape[-1])
+    diagonal = mx.diagonal(hessian, 0, -2, -1) + damping
+    mx.eval(diagonal)
+    hessian[..., index, index] = diagonal
+    return hessian
 
 
 def inverse_factor(matrix: mx.array) -> mx.array:
@@ -33,7 +36,9 @@ def inverse_factor(matrix: mx.array) -> mx.array:
         raise PolarError("The calibration statistics are not finite and positive definite.")
     matrix = mx.linalg.tri_inv(matrix, stream=mx.cpu)
     mx.eval(matrix)
-    return matrix[..., ::-1, ::-1]
+    matrix = mx.contiguous(matrix[..., ::-1, ::-1])
+    mx.eval(matrix)
+    return matrix
 
 
 def ridge(target: mx.array, hessian: mx.array, damping: float) -> mx.array:
