@@ -48,21 +48,26 @@ NINE_B = {
     "linear_value_head_dim": 128,
     "tie_word_embeddings": False,
 }
+EXPERTS = {
+    "hidden_size": 2048,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+}
 # These only describe memory differently, and launch nothing.
 VIEWS = {"Broadcast", "Reshape", "Slice", "Split", "Transpose", "Squeeze", "ExpandDims", "Flatten"}
 VIEWS |= {"Unflatten", "AsStrided", "StopGradient", "View", "Load"}
 
 
-def build(folder: Path, blocks: int, vocabulary: int, interval: int) -> Path:
-    """One shard a tensor, to need little memory. Every `interval`th block has attention."""
-    shape = NINE_B | {"vocab_size": vocabulary, "full_attention_interval": interval}
-    config = tiny_configs.config("qwen3_5", **shape, num_hidden_layers=blocks)
-    module = tiny_configs.module("qwen3_5")
+def build(folder: Path, shape: dict) -> Path:
+    """One shard a tensor, to need little memory."""
+    model_type = "qwen3_5_moe" if "num_experts" in shape else "qwen3_5"
+    config, module = tiny_configs.config(model_type, **shape), tiny_configs.module(model_type)
     initial = tree_flatten(module.Model(module.ModelArgs.from_dict(config)).parameters())
     folder.mkdir(parents=True)
     pool = (mx.random.normal((2**26 + 2**12,), key=mx.random.key(0)) / 64).astype(mx.bfloat16)
     for number, (name, x) in enumerate(initial):
-        if x.ndim == 2:
+        if x.ndim > 1 and "conv" not in name:
             starts = range(number, number + -(-x.size // 2**26))
             x = mx.concatenate([pool[s : s + 2**26] for s in starts])[: x.size].reshape(x.shape)
         mx.save_safetensors(folder / f"model-{number}.safetensors", {name: x.astype(mx.bfloat16)})
@@ -141,20 +146,25 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, default=2)
     parser.add_argument("--num-samples", type=int, default=2)
     parser.add_argument("--vocabulary", type=int, default=NINE_B["vocab_size"])
-    parser.add_argument("--interval", type=int, default=2, help="4 in the real model")
+    parser.add_argument("--interval", type=int, default=2, help="of attention; really 4 blocks")
+    parser.add_argument("--experts", action="store_true", help="256 a block, at half the width")
+    parser.add_argument("--target-bpw", type=float)
     parser.add_argument("--perf", action="store_true", help="find the share of matrix products")
     parser.add_argument("--out", type=Path, default=harness.HERE / "out")
     args = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%X")
-    source = args.out / f"wide-{args.blocks}-{args.vocabulary}-{args.interval}"
+    shape = NINE_B | (EXPERTS if args.experts else {}) | {"num_hidden_layers": args.blocks}
+    shape |= {"vocab_size": args.vocabulary, "full_attention_interval": args.interval}
+    kind = "experts" if args.experts else "wide"
+    source = args.out / f"{kind}-{args.blocks}-{args.vocabulary}-{args.interval}"
     if not source.exists():
         # Another process builds it, so that its memory does not count.
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            pool.apply(build, (source, args.blocks, args.vocabulary, args.interval))
+            pool.apply(build, (source, shape))
     started = time.perf_counter()
     if args.task == "convert":
         options = {"calibration": args.calibration, "num_samples": args.num_samples}
-        profile(source, options, args.perf)
+        profile(source, options | {"target_bpw": args.target_bpw}, args.perf)
     else:
         with machine.working(2**28), patch.object(author, "memory_limit", lambda: MAC_16GB):
             author.write(Checkpoint(source), (args.num_samples, 2), 0, mx.bfloat16)

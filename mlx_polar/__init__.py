@@ -9,7 +9,7 @@ from typing import Any
 from . import blas  # noqa: F401  (must run before MLX is imported)
 from .errors import PolarError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "convert": "jobs.convert",
