@@ -97,8 +97,7 @@ class Calibrator:
         if self.network.layers[paths[0]].is_routed:
             if self.method != "cec" or any(isinstance(solver.plan[p], Mxfp4) for p in paths):
                 return {path: self._alone(path) for path in paths}
-            hessians = functools.partial(observer.experts, observer.drifted, index, stage)
-            return solver.experts(paths, hessians)
+            return solver.experts(paths, observer.experts(index, stage))
         fold = stage.fold if len(paths) == len(stage.layers) else None
         if self.method == "cec":
             return solver.cec(paths, fold, observer.drift(index, stage, later))

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -84,12 +84,11 @@ class Solver:
         s = self._scales(paths, fold, choose)
         return {path: by_runs(*pair, scales=s) for path, pair in zip(paths, pairs, strict=True)}
 
-    def experts(self, paths: list[str], hessians: Callable[[slice], mx.array]) -> dict:
+    def experts(self, paths: list[str], hessians: Iterable[tuple[slice, mx.array]]) -> dict:
         """Round stacks of experts with error feedback, as many at once as memory allows."""
-        count, rows, n = self.network.layers[paths[0]].shape
+        _, rows, n = self.network.layers[paths[0]].shape
         parts: dict[str, list[Tensors]] = {path: [] for path in paths}
-        for observed in runs((count, n, n), 2**27):
-            hessian = hessians(observed)
+        for observed, hessian in hessians:
             for run in runs((len(hessian), max(rows, n), n), _RUN // 2):
                 chosen = slice(observed.start + run.start, observed.start + run.stop)
                 plan_for = functools.cache(lambda grid: self._feedback(hessian[run], grid, 0.1))

@@ -1,15 +1,19 @@
 """What a stage's inputs look like on the clean and the drifted stream, summed batch by batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
-import numpy as np
 
 from ..model.blocks import stream_of
+from ..model.experts import routed
 from ..model.wiring import Stage
+from ..quant.chunks import runs
 from .streams import Stream
 from .team import Team
+
+_EXPERT_HESSIANS = 2**27
+"""Values gathered in one pass over the batches."""
 
 
 @dataclass
@@ -68,27 +72,30 @@ class Observer:
         hessian, other = self.team.sum([hessian, other])
         return Statistics(hessian, miss=other) if stage.gain else Statistics(hessian, cross=other)
 
-    def experts(self, stream: Stream, index: int, stage: Stage, experts: slice) -> mx.array:
-        """The Hessians (experts, n, n) of the tokens routed to a run of experts.
+    def experts(self, index: int, stage: Stage) -> Iterator[tuple[slice, mx.array]]:
+        """Runs of experts, with the Hessians (experts, n, n) of the drifted tokens routed to them.
 
         Each also gets the mean of them all, worth n tokens, which decides where tokens are few.
         """
         path = stage.layers[0]
-        n = stream.network.layers[path].shape[-1]
-        own = [mx.zeros((n, n))] * (experts.stop - experts.start)
-        pooled, count = mx.zeros((n, n)), 0
-        for batch in self.batches:
-            x, choice = stream.run(index, batch, [path])[1][path][:2]
-            x = _rows(mx.broadcast_to(x.squeeze(-2), (*choice.shape, n)))
-            routes = np.array(choice).ravel()
-            for expert in set(range(experts.start, experts.stop)) & set(routes.tolist()):
-                tokens = x[mx.array(np.flatnonzero(routes == expert))]
-                place = expert - experts.start
-                own[place] = mx.addmm(own[place], tokens.T, tokens)
-            pooled, count = mx.addmm(pooled, x.T, x), count + len(x)
-            mx.eval(own, pooled)
-        stacked, pooled, total = self.team.sum([mx.stack(own), pooled, mx.array(float(count))])
-        return stacked + pooled * (n / total)
+        total, _, n = self.drifted.network.layers[path].shape
+        pooled, count = mx.zeros((n, n)), mx.array(0.0)
+        for run in runs((total, n, n), _EXPERT_HESSIANS):
+            own = dict.fromkeys(range(run.start, run.stop), mx.zeros((n, n)))
+            for batch in self.batches:
+                groups, _ = routed(*self.drifted.run(index, batch, [path])[1][path][:2])
+                for expert in own.keys() & groups.keys():
+                    own[expert] = mx.addmm(own[expert], groups[expert].T, groups[expert])
+                if not run.start:
+                    x = mx.concatenate(list(groups.values()))
+                    pooled, count = mx.addmm(pooled, x.T, x), count + len(x)
+                mx.eval(own, pooled)
+            if not run.start:
+                pooled, count = self.team.sum([pooled, count])
+            hessians = self.team.sum(mx.stack(list(own.values()))) + pooled * (n / count)
+            del own
+            mx.eval(hessians)
+            yield run, hessians
 
 
 def _rows(x: mx.array) -> mx.array:

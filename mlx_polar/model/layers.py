@@ -14,7 +14,7 @@ from ..quant import polar
 from ..quant.chunks import ALL, WHOLE, Reader, Tensors, join, remembered, runs
 from ..quant.grids import Grid, Mxfp4
 from ..quant.quantized import Quantized, by_runs
-from . import polar_layers
+from . import experts, polar_layers
 
 _KINDS = {
     stored: kinds[0]
@@ -46,6 +46,7 @@ class Layer(nn.Module):
         """Gives the stored tensors, if they are experts in MXFP4."""
         if self.is_routed and getattr(stored, "mode", None) == Mxfp4.mode:
             self.mxfp4 = lambda: {"weight": stored.weight, "scales": stored.scales}
+        self._loaded = False
         self.in_runs = False
         """Whether calls go through `project`, which is not lazy."""
         if "bias" in stored:
@@ -82,6 +83,10 @@ class Layer(nn.Module):
             return self.read(x)
         if self.in_runs:
             return self.project(x)
+        if self.is_routed and self._loaded:
+            # This evaluates the router's choice, which a mere sketch of the model must not.
+            y = experts.apply(self.read, x, args[0])
+            return y + self.bias[args[0][..., None]] if "bias" in self else y
         plain = nn.Module()
         plain.weight = self.weight
         if "bias" in self:
@@ -122,12 +127,12 @@ class Layer(nn.Module):
         if self._stored is not None:
             mx.eval(self._stored())
             self.read = remembered(self.read, self.shape) if remember else self.read
-            self._stored = None
+            self._stored, self._loaded = None, True
 
     def release(self) -> None:
         """Let the weight go. Graphs can still be built through the layer, on zeros."""
         self.read = mx.broadcast_to(mx.array(0.0), self.shape).__getitem__
-        self._stored = self.mxfp4 = None
+        self._stored, self.mxfp4, self._loaded = None, None, False
 
 
 def _reader(stored: nn.Module) -> Reader:
