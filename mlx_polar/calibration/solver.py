@@ -115,7 +115,9 @@ class Solver:
         return fold.storable(s, self.network.parameters(fold.producer), self.dtype)
 
     def _feedback(self, hessian: mx.array, grid: Grid, damping: float) -> Feedback:
-        return feedback(grid.basis(grid.basis(hessian).swapaxes(1, 2)), grid.group_size, damping)
+        if isinstance(grid, Polar):
+            hessian = grid.basis(grid.basis(hessian).swapaxes(1, 2))
+        return feedback(hessian, grid.group_size, damping)
 
     def _round(self, paths: list[str], plan: Feedback, target: Callable) -> dict[str, Tensors]:
         solved: dict[str, Tensors] = {}

@@ -36,7 +36,10 @@ def feedback(hessian: mx.array, group_size: int, damping: float) -> Feedback:
     diagonal = mx.diagonal(hessian, 0, 1, 2).reshape(batch, -1, group_size)
     order = mx.argsort(-diagonal, axis=-1) + mx.arange(0, n, group_size)[:, None]
     order = _take(order, mx.argsort(-diagonal.sum(-1), axis=-1)).reshape(batch, n)
-    upper = inverse_factor(damped(_reordered(hessian, order), damping))
+    mx.eval(hessian)  # In one graph, every copy of it would be held at once.
+    upper = inverse_factor(
+        damped(mx.take_along_axis(_take(hessian, order), order[:, None], 2), damping)
+    )
     pivots = mx.diagonal(upper, 0, 1, 2)
     result = Feedback(order, upper / pivots[..., None], pivots**-2)
     mx.eval(result.order, result.shares, result.costs)
@@ -140,15 +143,6 @@ def _leaf(grid: Grid) -> Callable:
 @functools.cache
 def _squared_miss(grid: Grid) -> Callable:
     return mx.compile(lambda z: (z - grid.level(z)).square())
-
-
-def _reordered(hessian: mx.array, order: mx.array) -> mx.array:
-    """Rows, then columns, in steps: one graph would hold every copy at once."""
-    for _ in range(2):
-        hessian = mx.contiguous(hessian)
-        mx.eval(hessian)
-        hessian = _take(hessian, order).swapaxes(1, 2)
-    return hessian.swapaxes(1, 2)
 
 
 def _take(x: mx.array, index: mx.array) -> mx.array:
