@@ -12,7 +12,7 @@ from ..quant.chunks import runs
 from .streams import Stream
 from .team import Team
 
-_EXPERT_HESSIANS = 2**27
+EXPERT_HESSIANS = 2**27
 """Values gathered in one pass over the batches."""
 
 
@@ -80,7 +80,7 @@ class Observer:
         path = stage.layers[0]
         total, _, n = self.drifted.network.layers[path].shape
         pooled, count = mx.zeros((n, n)), mx.array(0.0)
-        for run in runs((total, n, n), _EXPERT_HESSIANS):
+        for run in runs((total, n, n), EXPERT_HESSIANS):
             own = dict.fromkeys(range(run.start, run.stop), mx.zeros((n, n)))
             for batch in self.batches:
                 groups, _ = routed(*self.drifted.run(index, batch, [path])[1][path][:2])

@@ -11,7 +11,7 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from ..errors import PolarError
 from ..quant import polar
-from ..quant.chunks import ALL, WHOLE, Reader, Tensors, join, remembered, runs
+from ..quant.chunks import ALL, Reader, Tensors, join, remembered, runs
 from ..quant.grids import Grid, Mxfp4
 from ..quant.quantized import Quantized, by_runs
 from . import experts, polar_layers
@@ -98,13 +98,13 @@ class Layer(nn.Module):
 
     def project(self, x: mx.array) -> mx.array:
         """The layer as a head, (..., n) to (..., rows), evaluated a run of rows at a time."""
-        y = join(({"y": x @ self.read(rows).T} for rows in runs(self.shape, WHOLE)), -1)["y"]
+        y = join(({"y": x @ self.read(rows).T} for rows in runs(self.shape)), -1)["y"]
         return y + self.bias if "bias" in self else y
 
     def pull(self, gradient: mx.array) -> mx.array:
         """The gradient (..., rows) of `project`'s output, taken back to its input."""
         total = mx.zeros(self.shape[-1])
-        for rows in runs(self.shape, WHOLE):
+        for rows in runs(self.shape):
             total = total + gradient[..., rows] @ self.read(rows)
             mx.eval(total)
         return total

@@ -8,8 +8,8 @@ import mlx.core as mx
 
 CHUNK = 2**24
 """Values in one run: 67 MB in float32."""
-WHOLE = 40_000_000
-"""A weight of up to this many values may be held whole in float32: 160 MB."""
+WHOLE = 2**26
+"""A weight of up to this many values may be held whole in float32: 268 MB."""
 
 Tensors = dict[str, mx.array]
 Reader = Callable[[slice | mx.array], mx.array]
