@@ -17,12 +17,13 @@ def loaded(experts, n, rows):
 
 
 @pytest.mark.parametrize(
-    ("inputs", "choices"), [((2, 5, 1), (2, 5, 3)), ((2, 5, 3), (2, 5, 3)), ((1,), (1,))]
+    ("inputs", "choices"),
+    [((2, 5, 1), (2, 5, 3)), ((2, 5, 3), (2, 5, 3)), ((5, 3), (1, 3)), ((1,), (1,))],
 )
 def test_experts_in_turn_and_their_gradient_equal_mlx_lm(inputs, choices):
     stock, layer = loaded(40, 32, 16)
     x, choice = mx.random.normal((*inputs, 1, 32)), mx.random.randint(0, 40, choices)
-    pull = [mx.random.normal((*choices, 1, 16))]
+    pull = [mx.random.normal((*np.broadcast_shapes(inputs, choices), 1, 16))]
     found, expected = (mx.vjp(lambda x: f(x, choice), [x], pull) for f in (layer, stock))
     for ours, theirs in zip(sum(found, []), sum(expected, []), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)

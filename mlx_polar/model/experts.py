@@ -11,6 +11,7 @@ def routed(x: mx.array, choice: mx.array) -> tuple[dict[int, mx.array], mx.array
 
     Returns each chosen expert's inputs (count, n), and each input's place among them all.
     """
+    choice = mx.broadcast_to(choice, mx.broadcast_shapes(choice.shape, x.shape[:-2]))
     x = mx.broadcast_to(x.squeeze(-2), (*choice.shape, x.shape[-1])).reshape(-1, x.shape[-1])
     routes = np.array(choice).ravel()
     order = np.argsort(routes, kind="stable")
