@@ -87,10 +87,10 @@ def _resident(source: Checkpoint, bits: int | None, dtype: mx.Dtype) -> nn.Modul
     mx.eval(model.parameters())
     if mx.default_device() == mx.cpu:
         # There only float32 products are quick.
-        network = Network(model)
-        for path in network.layers if bits is None else []:
-            network.load(path)
-        network.layers[network.head].in_runs = bits is not None
+        for layer in Network(model).layers.values():
+            layer.load(remember=bits is None)
+            # In one graph, MLX would unpack many of a rounded copy's layers at once.
+            layer.in_runs = bits is not None and len(layer.shape) == 2
     return model
 
 
