@@ -20,6 +20,7 @@ from ..errors import PolarError
 from ..machine import memory_limit
 from ..model import polar_kernel
 from ..model.polar_layers import PolarLayer, PolarSwitchLinear, packed_class
+from ..progress import gigabytes, log
 from . import polar_format, source
 
 MODES = ("auto", "packed", "expanded")
@@ -32,8 +33,6 @@ _EMBEDDING = re.compile(
     _OUTER + r"(?:embed_tokens|embed_in|wte|(?:word_|tok_|token_)?embeddings?)(?=\.weight)"
 )
 _TIED = "tie_word_embeddings"
-
-log = logging.getLogger("mlx_polar")
 
 
 def load(
@@ -273,8 +272,8 @@ def _hold(model: nn.Module, mode: str) -> None:
     # Python shows warnings even where logging is not set up.
     log.log(
         logging.WARNING if mode == "auto" else logging.INFO,
-        f"Polar weights are held {chosen} ({packed / 1e9:.2f} GB packed, {expanded / 1e9:.2f} GB "
-        f"expanded, {free / 1e9:.1f} GB available). MLX_POLAR_MODE=packed or expanded chooses.",
+        f"Polar weights are held {chosen} ({gigabytes(packed)} packed, {gigabytes(expanded)} "
+        f"expanded, {gigabytes(free)} available). MLX_POLAR_MODE=packed or expanded chooses.",
     )
     while layers:
         # Popping lets go of each layer's codes as soon as it is expanded.
