@@ -115,7 +115,7 @@ class Solver:
         return fold.storable(s, self.network.parameters(fold.producer), self.dtype)
 
     def _feedback(self, hessian: mx.array, grid: Grid, damping: float) -> Feedback:
-        if isinstance(grid, Polar):
+        if isinstance(grid, Polar):  # For other grids this would only cost a transposed copy.
             hessian = grid.basis(grid.basis(hessian).swapaxes(1, 2))
         return feedback(hessian, grid.group_size, damping)
 

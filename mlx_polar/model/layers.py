@@ -97,7 +97,7 @@ class Layer(nn.Module):
         return self.project(x) if self.in_runs else x @ self.weight.T
 
     def project(self, x: mx.array) -> mx.array:
-        """The layer as a head, (..., n) to (..., rows), evaluated a run of rows at a time."""
+        """The layer's product, (..., n) to (..., rows), evaluated a run of rows at a time."""
         y = join(({"y": x @ self.read(rows).T} for rows in runs(self.shape)), -1)["y"]
         return y + self.bias if "bias" in self else y
 

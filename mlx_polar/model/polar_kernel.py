@@ -1,11 +1,11 @@
 """The fused matrix-vector product for packed decoding on Metal."""
 
 import functools
-import logging
 import math
 
 import mlx.core as mx
 
+from ..progress import log
 from ..quant import polar
 from ..quant.lloyd_max import codebook
 
@@ -99,7 +99,7 @@ def _agrees(group_size: int, bits: int) -> bool:
         problem = "gives wrong results"
     except RuntimeError as error:
         problem = f"does not run ({error})"
-    logging.getLogger("mlx_polar").warning(
+    log.warning(
         f"The {bits}-bit Polar kernel {problem}, so decoding takes the slower pure-MLX path."
     )
     return False

@@ -1,4 +1,4 @@
-"""The gated delta rule as matrix products over chunks of tokens (Yang et al., arXiv 2412.06464).
+"""The gated delta rule as matrix products over chunks of tokens.
 
 Off Metal, and on it whenever gradients are needed, mlx-lm runs the rule a token at a time. That is
 slow, and a backward pass then holds every token's state: gigabytes at Qwen3.5-9B's width.
