@@ -19,38 +19,6 @@ import tiny_configs
 import tiny_models
 from mlx_lm.models.cache import make_prompt_cache
 
-TEXT = b"The quick brown fox jumps over the lazy dog, and then it runs far away again."
-SETTINGS = {"bits": 6, "num_samples": 8, "sequence_length": 32}
-
-
-def logits(folder: Path) -> mx.array:
-    model, _ = mlx_lm.load(str(folder), trust_remote_code=True)
-    model.set_dtype(mx.float32)
-    return model(mx.array([list(TEXT)]), cache=make_prompt_cache(model))[0]
-
-
-def distance(folder: Path, expected: mx.array) -> float:
-    """The median over tokens, since a router's choice can flip for a few."""
-    errors = mx.linalg.norm(logits(folder) - expected, axis=-1) / mx.linalg.norm(expected, axis=-1)
-    return mx.median(errors).item()
-
-
-def try_type(model_type: str, folder: Path, formats: tuple[str, ...] = ("affine", "polar")) -> dict:
-    """The error of plain rounding and of each format, or the reason for a refusal."""
-    source = tiny_models.save(folder / "source", model_type, dtype="float32")
-    expected, result = logits(source), {}
-    try:
-        mlx_polar.convert(source, folder / "rtn", method="rtn", bits=SETTINGS["bits"])
-        result["rtn"] = distance(folder / "rtn", expected)
-        for name in formats:
-            report = mlx_polar.convert(source, folder / name, format=name, **SETTINGS)
-            result[name] = distance(folder / name, expected)
-            result["rotated"] = result.get("rotated") or report["rotated"]
-    except mlx_polar.PolarError as error:
-        return result | {"refused": str(error)}
-    worst = max(result[name] for name in formats)
-    return result | {"wrong": not worst < min(1.5 * result["rtn"], 0.3)}
-
 
 def page(results: dict[str, dict]) -> str:
     def names(chosen: list[str]) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 import mlx_polar
 
 HERE = Path(__file__).parent
+sys.path.append(str(HERE.parent / "tests"))  # For the tiny models.
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 PROGRAMS = {
     "ours": ["-m", "mlx_polar", "convert"],

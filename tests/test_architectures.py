@@ -1,8 +1,8 @@
-import architectures
 import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
+import sweep
 import tiny_models
 from polar_fixtures import edit_weights
 from support import QUICK, TOKENS, config_of, own_text, stock_kl, stock_logits
@@ -30,7 +30,7 @@ def wiring(folder):
 
 @pytest.mark.parametrize("model_type", tiny_models.NAMED)
 def test_named_types_convert_in_both_formats_better_than_plain_rounding(model_type, tmp_path):
-    result = architectures.try_type(model_type, tmp_path)
+    result = sweep.try_type(model_type, tmp_path)
     assert max(result["affine"], result["polar"]) < 0.9 * result["rtn"] < 0.15
 
 

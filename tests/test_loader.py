@@ -33,7 +33,7 @@ def test_load_is_mlx_lms_load(folder, tmp_path):
     for path in (folder, tmp_path / "q4"):
         options = {"return_config": True, "model_config": {"rope_theta": 50.0}}
         (a, _, config), (b, _, expected) = load(path, **options), mlx_lm.load(path, **options)
-        assert type(a) is type(b) and config == expected
+        assert type(a) is type(b) and config == config | expected
         assert mx.array_equal(a(TOKENS), b(TOKENS))
 
 

@@ -6,13 +6,16 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import mlx.core as mx
+import numpy as np
 import pytest
 import tiny_models
 from huggingface_hub import errors as hub
 from huggingface_hub.utils import filter_repo_objects
 from polar_fixtures import edit_config, error
 
+import mlx_polar
 from mlx_polar import PolarError
+from mlx_polar.checkpoint import download as downloading
 from mlx_polar.checkpoint import source
 from mlx_polar.checkpoint.loader import open_model
 
@@ -31,7 +34,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def download(monkeypatch):
-    monkeypatch.setattr(source, "snapshot_download", mock := Mock(return_value="snapshot"))
+    monkeypatch.setattr(downloading, "snapshot_download", mock := Mock(return_value="snapshot"))
     return mock
 
 
@@ -41,33 +44,34 @@ def refused(message, function, *arguments):
     assert "\n" not in str(caught.value)
 
 
-def store_as_fp8(folder, name, scale_shape):
-    """Store one weight as E4M3 with a scale of a half, and return its value."""
+def store_as_fp8(folder, name, suffix, scale, block):
+    """Store one weight as E4M3 under scales of this block size, and return its value."""
     shard = folder / "model.safetensors"
     weights = mx.load(shard)
     value = weights[name]
-    weights[name] = mx.to_fp8(value * 2)
-    weights[f"{name}_scale_inv"] = mx.full(scale_shape, 0.5)
+    spread = np.kron(np.atleast_2d(scale), np.ones(block))[: value.shape[0], : value.shape[1]]
+    weights[name] = mx.to_fp8(value / mx.array(spread, mx.float32))
+    weights[name + suffix] = mx.array(scale, mx.float32)
+    weights[name.replace("weight", "input_scale")] = mx.array(1.0)
     mx.eval(weights)
     mx.save_safetensors(shard, weights)
     data = shard.read_bytes()
     end = 8 + struct.unpack_from("<Q", data)[0]
     header = data[8:end].replace(b'"U8"', b'"F8_E4M3"')
     shard.write_bytes(struct.pack("<Q", len(header)) + header + data[end:])
-    edit_config(folder, lambda c: c.update(quantization_config={"quant_method": "fp8"}))
     return value
 
 
 def test_a_folder_needs_no_hub(download, folder):
-    assert source.locate(str(folder)) == folder
-    assert source.download_bytes(folder) == 0
-    refused("is a file", source.locate, folder / "config.json")
+    assert downloading.locate(str(folder)) == folder
+    assert downloading.download_bytes(folder) == 0
+    refused("is a file", downloading.locate, folder / "config.json")
     download.assert_not_called()
 
 
 @pytest.mark.parametrize(("weights", "expected"), [(False, SMALL), (True, SMALL | SHARDS)])
 def test_only_what_is_needed_is_fetched(download, weights, expected):
-    source.locate("owner/name", "v1", weights=weights)
+    downloading.locate("owner/name", "v1", weights=weights)
     options = download.call_args.kwargs
     patterns = {key: options[key] for key in ("allow_patterns", "ignore_patterns")}
     assert set(filter_repo_objects(SMALL | SHARDS | UNWANTED, **patterns)) == expected
@@ -77,21 +81,21 @@ def test_only_what_is_needed_is_fetched(download, weights, expected):
 def test_download_bytes_counts_what_is_not_cached(download):
     sizes = [(5, True), (7, False), (11, True)]
     download.return_value = [SimpleNamespace(file_size=n, will_download=new) for n, new in sizes]
-    assert source.download_bytes("owner/name") == 16
+    assert downloading.download_bytes("owner/name") == 16
 
 
 def test_a_cache_without_the_licence_serves_offline(download, folder):
     incomplete = hub.LocalEntryNotFoundError("offline")
     incomplete.snapshot_path = str(folder)
     download.side_effect = incomplete
-    assert source.locate("owner/name") == folder
-    assert source.download_bytes("owner/name") == 0
+    assert downloading.locate("owner/name") == folder
+    assert downloading.download_bytes("owner/name") == 0
     (folder / "model.safetensors").unlink()
-    assert source.locate("owner/name", weights=False) == folder
-    refused("cannot be reached", source.locate, "owner/name")
+    assert downloading.locate("owner/name", weights=False) == folder
+    refused("cannot be reached", downloading.locate, "owner/name")
 
 
-@pytest.mark.parametrize("function", [source.locate, source.download_bytes])
+@pytest.mark.parametrize("function", [downloading.locate, downloading.download_bytes])
 @pytest.mark.parametrize(
     ("failure", "message"),
     [
@@ -145,17 +149,22 @@ def test_a_bad_config_is_refused(tmp_path, text, message):
         ),
     ],
 )
-def test_foreign_quantization(tmp_path, nested, settings, readable):
+def test_foreign_quantization_is_refused_before_the_download(
+    tmp_path, nested, settings, readable, download, monkeypatch
+):
     entry = {"quantization_config": settings}
     config = {"model_type": "llama"} | ({"text_config": entry} if nested else entry)
     (tmp_path / "config.json").write_text(json.dumps(config))
+    download.return_value = str(tmp_path)
+    monkeypatch.setattr(downloading, "remote_dtypes", lambda *_: {"up_proj.qweight": "I32"})
     if readable:
-        assert source.read_config(tmp_path) == config
+        assert source.preview("owner/name", None, False)["model_type"] == "llama"
     else:
-        refused(settings["quant_method"], source.read_config, tmp_path)
+        refused(settings["quant_method"], mlx_polar.convert, "owner/name", tmp_path / "out")
+    assert all("model*.safetensors" not in c.kwargs["allow_patterns"] for c in download.mock_calls)
 
 
-@pytest.mark.parametrize("function", [source.read_config, source.check_weights])
+@pytest.mark.parametrize("function", [source.read_config, source.tensors])
 @pytest.mark.parametrize(
     ("file", "message"), [("model.gguf", "holds GGUF"), ("pytorch_model.bin", "holds PyTorch")]
 )
@@ -175,35 +184,46 @@ def test_other_formats_are_named(tmp_path, function, file, message):
 def test_a_damaged_shard_is_named(folder, damage, message):
     shard = folder / "model.safetensors"
     shard.write_bytes(damage(shard.read_bytes()))
-    refused(f"model.safetensors is {message}", source.check_weights, folder)
+    refused(f"model.safetensors is {message}", source.tensors, folder)
 
 
 def test_a_missing_shard_is_named_but_a_stale_index_is_ignored(folder):
     first, second = sorted(SHARDS)
     index = folder / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": {"a": first, "b": second}}))
-    source.check_weights(folder)
+    source.tensors(folder)
     (folder / "model.safetensors").rename(folder / first)
-    refused(f"lacks {second}", source.check_weights, folder)
+    refused(f"lacks {second}", source.tensors, folder)
     index.write_text("{")
-    refused("index.json is damaged", source.check_weights, folder)
+    refused("index.json is damaged", source.tensors, folder)
     index.unlink()
-    refused("1 of 2 shards", source.check_weights, folder)
+    refused("1 of 2 shards", source.tensors, folder)
 
 
 def test_a_stale_shard_is_named(folder):
     mx.save_safetensors(folder / "model-old.safetensors", {"model.norm.weight": mx.ones(1)})
-    refused("model.norm.weight is in both", source.check_weights, folder)
+    refused("model.norm.weight is in both", source.tensors, folder)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "ministral3"])
-def test_fp8_that_would_be_read_as_bytes_is_refused(tmp_path, model_type):
-    folder = tiny_models.save(tmp_path, model_type)
-    store_as_fp8(folder, "model.layers.0.mlp.up_proj.weight", ())
-    refused("FP8", source.check_weights, folder)
+@pytest.mark.parametrize("model_type", ["llama", "ministral3", "deepseek_v3"])
+@pytest.mark.parametrize(
+    ("settings", "suffix", "shape", "block"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [96, 96]}, "_scale_inv", (3, 2), (96, 96)),
+        ({"quant_method": "fp8", "weight_block_size": None}, "_scale_inv", (), (256, 128)),
+        ({"quant_method": "compressed-tensors", "format": "float"}, "_scale", (256, 1), (1, 128)),
+    ],
+)
+def test_fp8_is_decoded(tmp_path, model_type, settings, suffix, shape, block):
+    folder, name = tiny_models.save(tmp_path, model_type), "model.layers.0.mlp.up_proj.weight"
+    scale = np.random.default_rng(0).uniform(0.002, 0.02, shape)
+    value = store_as_fp8(folder, name, suffix, scale, block)
+    edit_config(folder, lambda c: c.update(quantization_config=settings))
+    model, config = open_model(folder)
+    assert error(model.layers[0].mlp.up_proj.weight, value) < 0.05
+    assert "quantization_config" not in config
 
 
-def test_fp8_that_mlx_lm_decodes_is_accepted(tmp_path):
-    folder = tiny_models.save(tmp_path, "deepseek_v3")
-    value = store_as_fp8(folder, "model.layers.0.mlp.up_proj.weight", (2, 1))
-    assert error(open_model(folder)[0].layers[0].mlp.up_proj.weight, value) < 0.05
+def test_fp8_without_a_scale_is_refused(folder):
+    store_as_fp8(folder, "model.layers.0.mlp.up_proj.weight", "_other", np.ones(()), (256, 128))
+    refused("up_proj.weight is in FP8, but has no scale", open_model, folder)

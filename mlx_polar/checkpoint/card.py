@@ -39,6 +39,7 @@ def write_card(folder: Path, model: str, options: Options, report: dict) -> None
         f"Made with mlx-polar {__version__}:",
         _code(["mlx_polar.convert", "--model", name, *_arguments(options)]),
         "| | |\n| --- | --- |\n" + "\n".join(f"| {k} | {v} |" for k, v in figures.items()),
+        *(f"mlx-lm ignores {setting}." for setting in report["ignored"]),
         "To run it:",
         f'    {_RUNS[str(options.format)]} THIS_MODEL --prompt "Hello"',
     ]

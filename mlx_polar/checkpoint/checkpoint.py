@@ -11,7 +11,8 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..errors import PolarError
 from ..model.network import Network
-from . import loader, polar_format, source
+from . import download, loader, polar_format, source
+from .translation.guard import ignored_settings
 
 
 class Checkpoint:
@@ -19,10 +20,12 @@ class Checkpoint:
         self, name: str | Path, revision: str | None = None, trust_remote_code: bool = False
     ):
         self.name, self.trust_remote_code = str(name), trust_remote_code
-        source.read_config(source.locate(name, revision, weights=False), trust_remote_code)
-        self.folder = source.locate(name, revision)
+        source.preview(name, revision, trust_remote_code)
+        self.folder = download.locate(name, revision)
         model, self.config = loader.open_model(self.folder, trust_remote_code)
         polar_format.verify(self.folder, self.config)
+        self.ignored = ignored_settings(model, source.read_config(self.folder, True, False))
+        """The settings that mlx-lm's model leaves out."""
         self.outline = Network(model)
         """A network that is never run: it gives paths and shapes."""
 
@@ -40,7 +43,7 @@ class Checkpoint:
     @property
     def nbytes(self) -> int:
         """The size of the weight files."""
-        return sum(file.stat().st_size for file in self.folder.glob(polar_format.SHARDS))
+        return sum(file.stat().st_size for file in source.shards(self.folder))
 
     @property
     def dtype(self) -> mx.Dtype:

@@ -6,9 +6,8 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from ..errors import PolarError
+from ..errors import PolarError, one_line
 from ..progress import log
-from .source import one_line
 
 
 def check_upload(repo: str) -> None:

@@ -1,12 +1,11 @@
 """Open a checkpoint of any format as an mlx-lm model."""
 
+import copy
 import functools
 import logging
 import math
 import os
-import re
 import statistics
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +15,19 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import _get_classes, load_adapters, load_model, load_tokenizer
 
-from ..errors import PolarError
+from ..errors import PolarError, one_line
 from ..machine import memory_limit
 from ..model import polar_kernel
 from ..model.polar_layers import PolarLayer, PolarSwitchLinear, packed_class
 from ..progress import gigabytes, log
-from . import polar_format, source
+from . import download, polar_format, source
+from .translation.guard import ignored_settings
+from .translation.tensors import EMBEDDING, HEAD, find, translate
 
 MODES = ("auto", "packed", "expanded")
 # The share of memory that expanded weights may take. The rest is for the cache and the prompt.
 EXPANDED_SHARE = 0.6
 
-_OUTER = r"(?:(?:model|language_model|transformer|backbone)\.)*"
-_HEAD = re.compile(_OUTER + r"(?:lm_head(?:\.linear)?|embed_out|output|head|ff_out)(?=\.q?weight)")
-_EMBEDDING = re.compile(
-    _OUTER + r"(?:embed_tokens|embed_in|wte|(?:word_|tok_|token_)?embeddings?)(?=\.weight)"
-)
 _TIED = "tie_word_embeddings"
 
 
@@ -53,9 +49,13 @@ def load(
     stock speed, or "auto", which follows MLX_POLAR_MODE or else expands them if they fit.
     """
     mode = _requested(mode)
-    source.read_config(source.locate(path_or_hf_repo, revision, weights=False), trust_remote_code)
-    folder = source.locate(path_or_hf_repo, revision)
+    source.preview(path_or_hf_repo, revision, trust_remote_code)
+    folder = download.locate(path_or_hf_repo, revision)
     model, config = open_model(folder, trust_remote_code, model_config)
+    if not model_config and (
+        ignored := ignored_settings(model, source.read_config(folder, True, False))
+    ):
+        log.warning(describe_ignored(config, ignored))
     tokenizer = open_tokenizer(folder, trust_remote_code, tokenizer_config)
     if "polar" in config:
         if adapter_path is not None and mode == "packed":
@@ -71,17 +71,22 @@ def load(
 
 
 def open_model(
-    folder: Path, trust_remote_code: bool = False, model_config: dict | None = None
+    folder: Path,
+    trust_remote_code: bool = False,
+    model_config: dict | None = None,
+    translated: bool = True,
 ) -> tuple[nn.Module, dict]:
     """A fresh lazy model, with any Polar layers packed, and a config that agrees with it.
 
     As in transformers, a shipped head is used unless the config ties it and it equals the
-    embedding. Only that comparison reads weights, once in a process.
+    embedding. Only that comparison reads weights, once in a process. Unless `translated`, the
+    config is taken as stock mlx-lm takes it.
     """
-    config = source.read_config(folder, trust_remote_code) | (model_config or {})
-    source.check_weights(folder)
+    stated = source.read_config(folder, trust_remote_code, translated) | (model_config or {})
     tensors = source.tensors(folder)
-    head, embedding = _find(_HEAD, tensors), _find(_EMBEDDING, tensors)
+    floats = source.check_quantization(folder, stated, {k: v[1] for k, v in tensors.items()})
+    config = stated | ({"quantization": None, "quantization_config": None} if floats else {})
+    head, embedding = find(HEAD, tensors), find(EMBEDDING, tensors)
 
     def head_differs() -> bool:
         names = [f"{head}.weight", f"{embedding}.weight"]
@@ -97,8 +102,8 @@ def open_model(
         model, loaded = load_model(
             folder,
             lazy=True,
-            model_config=config | own_file,
-            get_model_classes=lambda config: _classes(folder, config),
+            model_config=copy.deepcopy(config | own_file),  # Some models edit theirs.
+            get_model_classes=lambda config: _classes(folder, stated),
             trust_remote_code=trust_remote_code,
         )
     except PolarError:
@@ -106,13 +111,22 @@ def open_model(
     except (ValueError, KeyError, TypeError, RuntimeError) as error:
         raise _mismatch(folder, error) from error
 
-    tied = _find(_HEAD, dict(tree_flatten(model.parameters()))) is None
+    tied = find(HEAD, dict(tree_flatten(model.parameters()))) is None
     if tied and head and head_differs():
         raise PolarError(
             f"{folder} has its own {head}, but mlx-lm's {config['model_type']} always uses the "
             "embedding as its head, so it would compute something else."
         )
-    return model, _with_tie(loaded | {key: config.get(key) for key in own_file}, tied)
+    packed = {key: loaded[key] for key in ("quantization", "quantization_config") if key in loaded}
+    config = {key: x for key, x in (config | packed).items() if x or key not in packed}
+    return model, _with_tie(config, tied)
+
+
+def describe_ignored(config: dict, ignored: list[str]) -> str:
+    return (
+        f"mlx-lm's {config['model_type']} differs from transformers'. "
+        f"It ignores {'; '.join(ignored)}."
+    )
 
 
 def open_tokenizer(
@@ -134,7 +148,7 @@ def open_tokenizer(
                 "--trust-remote-code."
             ) from error
         raise PolarError(
-            f"The tokenizer of {folder} is missing or damaged: {source.one_line(error)}."
+            f"The tokenizer of {folder} is missing or damaged: {one_line(error)}."
         ) from error
     # Without its files, transformers builds a tokenizer of special tokens alone.
     if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
@@ -146,7 +160,7 @@ def model_file_classes(model_file: str) -> tuple[type, type]:
     """`Model` and `ModelArgs` for stock mlx-lm, on behalf of a Polar checkpoint's model file."""
     folder, mode = Path(model_file).parent, _requested("auto")
     config = source.read_config(folder)
-    source.check_weights(folder)
+    source.tensors(folder)
     polar_format.verify(folder, config)
     return _classes(folder, config, mode)
 
@@ -162,11 +176,11 @@ def _classes(folder: Path, config: dict, mode: str | None = None) -> tuple[type,
             _swap_in(self, layers)
 
         def sanitize(self, weights: dict) -> dict:
+            weights = source.read_weights(folder, config)
             # Some architectures rescale any weight that has no `scales`, which would ruin codes.
             codes = {name: w for name, w in weights.items() if name.rpartition(".")[0] in layers}
-            if hasattr(stock, "sanitize"):
-                weights = super().sanitize(weights)
-            return _match_head(self, weights | codes)
+            own = super().sanitize if hasattr(stock, "sanitize") else dict
+            return translate(weights, self, config, own) | codes
 
         def load_weights(self, weights: list, strict: bool = True) -> nn.Module:
             self.__class__ = stock
@@ -184,13 +198,8 @@ def _classes(folder: Path, config: dict, mode: str | None = None) -> tuple[type,
 
 
 def _mismatch(folder: Path, error: Exception) -> PolarError:
-    detail = f"{error} is missing" if isinstance(error, KeyError) else source.one_line(error)
+    detail = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
     return PolarError(f"The tensors and config.json of {folder} do not make a model: {detail}.")
-
-
-def _find(pattern: re.Pattern, names: Iterable[str]) -> str | None:
-    """The first module path that `pattern` finds among tensor names."""
-    return next((match[0] for match in map(pattern.match, names) if match), None)
 
 
 @functools.cache
@@ -203,17 +212,6 @@ def _equal(*tensors: tuple[str, Path, int]) -> bool:
 def _with_tie(config: dict, tied: bool) -> dict:
     text = config.get("text_config")
     return config | {_TIED: tied} | ({"text_config": text | {_TIED: tied}} if text else {})
-
-
-def _match_head(model: nn.Module, weights: dict) -> dict:
-    """Drop the head or copy it from the embedding, for architectures that ignore the tie."""
-    wanted, given = _find(_HEAD, dict(tree_flatten(model.parameters()))), _find(_HEAD, weights)
-    if given and not wanted:
-        return {name: w for name, w in weights.items() if not name.startswith(f"{given}.")}
-    if wanted and not given and (embedding := _find(_EMBEDDING, weights)):
-        names = [name for name in weights if name.startswith(f"{embedding}.")]
-        return weights | {wanted + name.removeprefix(embedding): weights[name] for name in names}
-    return weights
 
 
 def _swap_in(model: nn.Module, layers: dict[str, dict]) -> None:

@@ -1,72 +1,38 @@
-"""Find a checkpoint, and refuse by name one that mlx-lm would fail on or misread."""
+"""Read a folder's config and shards, and refuse by name what cannot be read rightly."""
 
-import io
 import json
 import re
 import sys
-import textwrap
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
-from huggingface_hub import errors as hub
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils import tqdm
-from mlx_lm.utils import _get_classes, load_config, load_model
+from mlx_lm.utils import _get_classes, load_config
 from safetensors import SafetensorError, safe_open
 
 from ..errors import PolarError
-from . import polar_format
+from ..quant.chunks import Tensors
+from . import download, polar_format
 from .polar_format import SHARDS
+from .translation.config import translate
+from .translation.tensors import decode_fp8
 
-_SMALL_FILES = [
-    *("*.json", "*.py", "*.model", "*.tiktoken", "*.txt", "*.jinja"),
-    *("LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
-]
-# Subfolders hold other formats of the same model, apart from further chat templates.
-_SUBFOLDERS = [f"*/*.{suffix}" for suffix in ("json", "py", "model", "txt", "safetensors")]
 _USE_ORIGINAL = "Use the unquantized model that it was made from."
+_FP8 = "F8_E4M3"
 
 
-class _NoBar(tqdm):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+def preview(model: str | Path, revision: str | None, trust_remote_code: bool) -> dict:
+    """A model's config. One that cannot be read is refused before its weights are fetched."""
+    folder = download.locate(model, revision, weights=False)
+    config = read_config(folder, trust_remote_code)
+    unseen = _foreign(config) and not any(folder.glob(SHARDS))
+    if unseen and (dtypes := download.remote_dtypes(model, revision)):
+        check_quantization(model, config, dtypes)
+    return config
 
 
-def locate(model: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
-    """The local folder of a path or a hub id. `weights=False` fetches only the small files."""
-    path = Path(model).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise PolarError(f"{path} is a file. Give a folder with config.json and safetensors.")
-    try:
-        if weights:
-            return Path(_snapshot(model, revision, [*_SMALL_FILES, SHARDS]))
-        return Path(_snapshot(model, revision, _SMALL_FILES, tqdm_class=_NoBar))
-    except PolarError as error:
-        # Offline, a snapshot that another program fetched lacks files that we can do without.
-        cached = getattr(error.__cause__, "snapshot_path", None)
-        if cached and any(Path(cached).glob(SHARDS if weights else "config.json")):
-            return Path(cached)
-        raise
-
-
-def download_bytes(model: str | Path, revision: str | None = None) -> int:
-    """The bytes of weights that `locate` has still to fetch."""
-    if Path(model).expanduser().exists():
-        return 0
-    try:
-        files = _snapshot(model, revision, [SHARDS], dry_run=True, tqdm_class=_NoBar)
-    except PolarError:
-        # A dry run needs the hub. Without it the weights are cached, or this says why not.
-        locate(model, revision)
-        return 0
-    return sum(file.file_size for file in files if file.will_download)
-
-
-def read_config(folder: Path, trust_remote_code: bool = False) -> dict:
-    """config.json as mlx-lm reads it, once it is known to describe a model that loads."""
+def read_config(folder: Path, trust_remote_code: bool = False, translated: bool = True) -> dict:
+    """config.json, once it is known to describe a model that mlx-lm has."""
     file = folder / "config.json"
     if not file.is_file():
         raise PolarError(f"{folder} has no config.json. {_other_format(folder)}")
@@ -84,21 +50,14 @@ def read_config(folder: Path, trust_remote_code: bool = False) -> dict:
                 f"{folder} runs its own code ({config['model_file']}). "
                 "Read that file, then pass --trust-remote-code."
             )
-    else:
-        try:
-            _get_classes(config)
-        except (ValueError, AttributeError) as error:
-            raise PolarError(
-                f"mlx-lm has no model of type {model_type!r}. If it is new, upgrade mlx-lm."
-            ) from error
-
-    foreign = {**(config.get("text_config") or {}), **config}.get("quantization_config")
-    if foreign and not config.get("quantization") and not _mlx_lm_reads(foreign):
-        method = foreign.get("quant_method", "an unnamed method")
+        return config
+    config = translate(config) if translated else config
+    try:
+        _get_classes(config)
+    except (ValueError, AttributeError) as error:
         raise PolarError(
-            f"{folder} is quantized with {method}, in a form that mlx-lm cannot read. "
-            + _USE_ORIGINAL
-        )
+            f"mlx-lm has no model of type {model_type!r}. If it is new, upgrade mlx-lm."
+        ) from error
     return config
 
 
@@ -109,32 +68,37 @@ def context_length(config: dict) -> int:
     return longest if longest and not config.get("rope_scaling") else sys.maxsize
 
 
-def check_weights(folder: Path) -> None:
-    """Check from their headers that the shards are all there, whole and readable."""
+def shards(folder: Path) -> list[Path]:
+    """The weight files that transformers would read. Others may be left from an earlier save."""
     present = {file.name for file in folder.glob(SHARDS)}
     if not present:
         raise PolarError(f"{folder} has no {SHARDS}. {_other_format(folder)}")
     index = folder / "model.safetensors.index.json"
     try:
-        named = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else ()
+        named = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else ()
     except (ValueError, KeyError, TypeError) as error:
         raise PolarError(f"{index} is damaged. Download it again.") from error
+    numbered = [name for name in present if re.search(r"-of-\d+\.", name)]
+    if "model.safetensors" in present and numbered and "model.safetensors" not in named:
+        return [folder / "model.safetensors"]
     # An index that names none of the shards was copied from another model; mlx-lm ignores it.
-    if present.intersection(named) and (missing := sorted(set(named) - present)):
-        raise PolarError(f"{folder} lacks {', '.join(missing)}. Download the model again.")
+    if present.intersection(named):
+        wanted = {name for name in named if Path(name).match(SHARDS)}
+        if missing := sorted(wanted - present):
+            raise PolarError(f"{folder} lacks {', '.join(missing)}. Download the model again.")
+        return [folder / name for name in sorted(wanted)]
     count = re.search(r"-of-(\d+)\.", min(present))
     if count and not named and len(present) < int(count[1]):
         raise PolarError(
             f"{folder} has {len(present)} of {int(count[1])} shards. Download the rest."
         )
-    if any(dtype.startswith("F8") for _, dtype in tensors(folder).values()):
-        _check_fp8(folder)
+    return [folder / name for name in sorted(present)]
 
 
 def tensors(folder: Path) -> dict[str, tuple[Path, str]]:
     """Each tensor's shard and safetensors dtype, by name."""
     found: dict[str, tuple[Path, str]] = {}
-    for file in sorted(folder.glob(SHARDS)):
+    for file in shards(folder):
         try:
             with safe_open(file, "numpy") as shard:
                 dtypes = {name: shard.get_slice(name).get_dtype() for name in shard.offset_keys()}
@@ -152,46 +116,37 @@ def tensors(folder: Path) -> dict[str, tuple[Path, str]]:
     return found
 
 
-def one_line(error: Exception) -> str:
-    """Another library's message, cut to fit in one of ours."""
-    return textwrap.shorten(str(error), 300, placeholder=" ...").rstrip(".")
+def read_weights(folder: Path, config: dict) -> Tensors:
+    """Every tensor, lazily, with FP8 decoded unless mlx-lm runs it as it is."""
+    weights = {name: w for file in shards(folder) for name, w in mx.load(file).items()}
+    packed = [name for name, (_, dtype) in tensors(folder).items() if dtype == _FP8]
+    if not packed or config.get("quantization") or _mlx_lm_reads(_foreign(config)):
+        return weights
+    return decode_fp8(weights, packed, config | {"quantization_config": _foreign(config)})
 
 
-def _snapshot(model: str | Path, revision: str | None, patterns: list[str], **options: Any) -> Any:
-    try:
-        return snapshot_download(
-            str(model),
-            revision=revision,
-            allow_patterns=patterns,
-            ignore_patterns=_SUBFOLDERS,
-            **options,
+def check_quantization(name: str | Path, config: dict, dtypes: Mapping[str, str]) -> bool:
+    """Whether `read_weights` gives plain floats, whatever quantization the config claims."""
+    kinds = {dtype for key, dtype in dtypes.items() if "weight" in key or "_proj" in key}
+    foreign, floats = _foreign(config), {"F64", "F32", "F16", "BF16"}
+    if kinds <= floats and foreign.get("quant_method") != "bitnet":
+        return True
+    if config.get("quantization") or _mlx_lm_reads(foreign):
+        return False
+    if kinds <= floats | {_FP8, "F8_E8M0"}:
+        return True
+    if foreign or any(kind.startswith("F8") for kind in kinds):
+        method = foreign.get("quant_method", "an unnamed method")
+        raise PolarError(
+            f"{name} is quantized with {method}, in a form that mlx-lm cannot read. {_USE_ORIGINAL}"
         )
-    except Exception as error:  # The hub's errors and its HTTP client's have no common base.
-        raise PolarError(_hub_failure(model, revision, error)) from error
+    return False
 
 
-def _hub_failure(model: str | Path, revision: str | None, error: Exception) -> str:
-    match error:
-        case hub.HFValidationError():
-            return f"There is no folder {model}, and it is not a hub id (owner/name)."
-        case hub.GatedRepoError():
-            return (
-                f"{model} is gated. Accept its terms at https://huggingface.co/{model}, "
-                "then run `hf auth login`."
-            )
-        case hub.RepositoryNotFoundError():
-            return (
-                f"There is no folder or hub model {model}. Check the spelling; "
-                "if it is private, run `hf auth login`."
-            )
-        case hub.RevisionNotFoundError():
-            return f"{model} has no revision {revision!r}. Give a branch, a tag or a commit."
-        case hub.LocalEntryNotFoundError():
-            return (
-                f"{model} is not a folder or in the cache, and the hub cannot be reached. "
-                "Check the spelling, the connection and HF_HUB_OFFLINE."
-            )
-    return f"Could not download {model}: {one_line(error)}. Run the command again to resume."
+def _foreign(config: dict) -> dict:
+    """The settings of another library's quantization."""
+    stated = {**(config.get("text_config") or {}), **config}.get("quantization_config")
+    return {} if config.get("quantization") else stated or {}
 
 
 def _other_format(folder: Path) -> str:
@@ -215,21 +170,6 @@ def _mlx_lm_reads(quantization: dict) -> bool:
             return layout in ("nvfp4-pack-quantized", "mxfp4-pack-quantized")
         case {"quant_method": "modelopt"}:
             return quantization.get("quantization", quantization).get("quant_algo") == "NVFP4"
-    return quantization.get("quant_method") in ("bitnet", "mxfp4", "mxfp8", "fp8")
-
-
-def _check_fp8(folder: Path) -> None:
-    """MLX reads FP8 as bytes. Only some architectures decode them, so see whether this one does."""
-    refusal = f"{folder} holds FP8 weights that mlx-lm does not dequantize. {_USE_ORIGINAL}"
-    try:
-        model, config = load_model(
-            folder, lazy=True, strict=False, model_config={"model_file": None}
-        )
-    except (ValueError, RuntimeError, KeyError) as error:
-        raise PolarError(refusal) from error
-    weights = [module.weight for module in model.modules() if "weight" in module]
-    # Some scale the raw bytes, which gives floats too. Only the graph tells those apart.
-    mx.export_to_dot(graph := io.StringIO(), *weights)
-    decoded = "quantization" in config or "FP8" in graph.getvalue()
-    if not decoded or any(weight.dtype == mx.uint8 for weight in weights):
-        raise PolarError(refusal)
+        case {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [32, 32]}:
+            return True
+    return quantization.get("quant_method") in ("bitnet", "mxfp4", "mxfp8")

@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlx_lm import stream_generate
 
 from .. import machine
-from ..checkpoint import source
+from ..checkpoint import download, source
 from ..checkpoint.loader import load, open_model
 from ..errors import PolarError
 from ..model.polar_layers import PolarLayer
@@ -47,8 +47,8 @@ def benchmark(
     if generation_tokens < 2:
         raise PolarError(f"generation_tokens must be at least 2, not {generation_tokens}.")
     for model in names:
-        source.read_config(source.locate(model, weights=False), trust_remote_code)
-    folders = [source.locate(model) for model in names]
+        source.preview(model, None, trust_remote_code)
+    folders = [download.locate(model) for model in names]
     stored = [nbytes(open_model(folder, trust_remote_code)[0].parameters()) for folder in folders]
 
     turns: list[list[dict]] = [[] for _ in folders]

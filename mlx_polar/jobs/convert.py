@@ -112,6 +112,7 @@ def _describe(job: Conversion, plan: planning.Plan) -> dict:
         "bpw": 8 * size / network.size,
         "layers": {p: {"bits": g.bits, "group_size": g.group_size} for p, g in plan.items()},
         "unquantized": unquantized,
+        "ignored": job.source.ignored,
         "rotated": job.rotation is not None,
         **dict.fromkeys(("path", "kl", "top1", "tokens")),
     }

@@ -6,8 +6,9 @@ import mlx.core as mx
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from .. import blas
-from ..checkpoint import hub, polar_format, source
+from ..checkpoint import download, hub, polar_format, source
 from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.loader import describe_ignored
 from ..checkpoint.workspace import check_disk
 from ..errors import PolarError
 from ..options import Options
@@ -16,8 +17,7 @@ from ..progress import log
 
 def open_source(model: str | Path, out: Path, options: Options) -> tuple[Checkpoint, Options]:
     """Fetch the source, and fit the default sequence length to it."""
-    folder = source.locate(model, options.revision, weights=False)
-    config = source.read_config(folder, options.trust_remote_code)
+    config = source.preview(model, options.revision, options.trust_remote_code)
     if options.format == "polar":
         polar_format.describe(config, {})
     if (config.get("quantization_config") or {}).get("quant_method") == "bitnet":
@@ -29,12 +29,14 @@ def open_source(model: str | Path, out: Path, options: Options) -> tuple[Checkpo
         options = options.with_length(longest)
     if options.upload_repo:
         hub.check_upload(options.upload_repo)
-    if download := source.download_bytes(model, options.revision):
-        check_disk(Path(HF_HUB_CACHE), download, "set HF_HOME to another disk")
+    if size := download.download_bytes(model, options.revision):
+        check_disk(Path(HF_HUB_CACHE), size, "set HF_HOME to another disk")
         # The least that the output can take, twice over while it is assembled.
-        check_disk(out, download / 8, "put --mlx-path on another disk")
+        check_disk(out, size / 8, "put --mlx-path on another disk")
 
     checkpoint = Checkpoint(model, options.revision, options.trust_remote_code)
+    if checkpoint.ignored:
+        log.warning(describe_ignored(checkpoint.config, checkpoint.ignored))
     if "vision_config" in config and not checkpoint.sees:
         log.info("The source also takes images. The output is its text model alone.")
     if options.calibrated and not blas.FAST and mx.default_device() == mx.cpu:

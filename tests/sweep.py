@@ -1,0 +1,70 @@
+"""Convert one tiny model of a type, and compare what stock mlx-lm makes of the result."""
+
+from pathlib import Path
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import tiny_models
+from mlx_lm.models.cache import make_prompt_cache
+
+import mlx_polar
+
+TEXT = b"The quick brown fox jumps over the lazy dog, and then it runs far away again."
+SETTINGS = {"bits": 6, "num_samples": 8, "sequence_length": 32}
+
+
+def logits(folder: Path, tokens: np.ndarray | None = None) -> mx.array:
+    model, _ = mlx_lm.load(str(folder), trust_remote_code=True)
+    model.set_dtype(mx.float32)
+    return model(
+        mx.array([list(TEXT)] if tokens is None else tokens), cache=make_prompt_cache(model)
+    )[0]
+
+
+def distance(folder: Path, expected: mx.array, tokens: np.ndarray | None = None) -> float:
+    """The median over tokens, since a router's choice can flip for a few."""
+    errors = mx.linalg.norm(logits(folder, tokens) - expected, axis=-1)
+    return mx.median(errors / mx.linalg.norm(expected, axis=-1)).item()
+
+
+def try_type(model_type: str, folder: Path, formats: tuple[str, ...] = ("affine", "polar")) -> dict:
+    """The error of plain rounding and of each format, or the reason for a refusal."""
+    source = tiny_models.save(folder / "source", model_type, dtype="float32")
+    expected, result = logits(source), {}
+    try:
+        mlx_polar.convert(source, folder / "rtn", method="rtn", bits=SETTINGS["bits"])
+        result["rtn"] = distance(folder / "rtn", expected)
+        for name in formats:
+            report = mlx_polar.convert(source, folder / name, format=name, **SETTINGS)
+            result[name] = distance(folder / name, expected)
+            result["rotated"] = result.get("rotated") or report["rotated"]
+    except mlx_polar.PolarError as error:
+        return result | {"refused": str(error)}
+    worst = max(result[name] for name in formats)
+    return result | {"wrong": not worst < min(1.5 * result["rtn"], 0.3)}
+
+
+def try_saved(source: Path, folder: Path) -> dict:
+    """The same against transformers, for a folder that it saved.
+
+    The float export must agree closely and an 8-bit conversion roughly, unless the converter
+    names what mlx-lm ignores.
+    """
+    import transformers_models
+
+    tokens = transformers_models.TOKENS
+    expected = mx.array(transformers_models.logits(source)[0])
+    try:
+        ignored = mlx_polar.convert(source, folder / "dense", format="dense")["ignored"]
+    except mlx_polar.PolarError as error:
+        return {"refused": str(error)}
+    try:
+        mlx_polar.convert(source, folder / "8-bit", **SETTINGS | {"bits": 8})
+    except mlx_polar.PolarError as error:
+        if "--method rtn" not in str(error):
+            raise
+        mlx_polar.convert(source, folder / "8-bit", method="rtn", bits=8)
+    errors = {name: distance(folder / name, expected, tokens) for name in ("dense", "8-bit")}
+    agrees = errors["dense"] < 1e-3 and errors["8-bit"] < 0.06
+    return errors | {"ignored": ignored, "wrong": not agrees and not ignored}
