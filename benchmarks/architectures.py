@@ -10,14 +10,11 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-import mlx_polar
-
 # isort: split
-import mlx.core as mx
+import harness  # noqa: F401  (loads a fast BLAS, and finds the tiny models)
 import mlx_lm
+import sweep
 import tiny_configs
-import tiny_models
-from mlx_lm.models.cache import make_prompt_cache
 
 
 def page(results: dict[str, dict]) -> str:
@@ -67,7 +64,7 @@ def main() -> None:
     for model_type in args.types or tiny_configs.model_types():
         with tempfile.TemporaryDirectory() as folder:
             try:
-                results[model_type] = try_type(model_type, Path(folder))
+                results[model_type] = sweep.try_type(model_type, Path(folder))
             except Exception as error:  # A crash is a wrong result too, and the sweep goes on.
                 results[model_type] = {"wrong": True, "crash": repr(error)}
         print(model_type, results[model_type], flush=True)

@@ -1,11 +1,14 @@
 """Quantize a model with llama.cpp, and expand the result into a float16 mlx-lm checkpoint.
 
 One scorer can then judge every peer. The quantized size goes to `peer.json`. Needs the `gguf`
-package, and `llama-imatrix` and `llama-quantize` on PATH. Supports GPT-2, and Llama models with
-GPT-2's or SmolLM's kind of tokenizer and unscaled rotary embeddings.
+package, and `llama-quantize` on PATH. Supports GPT-2, Llama and Granite's mixtures of experts.
+
+The importance matrix is `llama-imatrix`'s: each input channel's sum of squares, for each expert.
+MLX gathers it, which is many times quicker on a CPU.
 """
 
 import argparse
+import functools
 import hashlib
 import json
 import shutil
@@ -15,47 +18,54 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from mlx_polar.checkpoint.checkpoint import Checkpoint
+
+# isort: split
 import gguf
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.utils import hf_repo_to_path, load, save
+from mlx_lm.utils import load, save
 
-ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gpt2": gguf.MODEL_ARCH.GPT2}
-# llama.cpp's name for a sequence of Hugging Face pre-tokenizers.
-PRE_TOKENIZERS = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}
+from mlx_polar.model.experts import routed
+from mlx_polar.model.intercept import intercept
+
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "gpt2": gguf.MODEL_ARCH.GPT2,
+    "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+}
 
 
 class Source:
-    """An mlx-lm model, and its tensors' names and layouts in a GGUF."""
+    """An mlx-lm model, and its tensors' names in a GGUF.
+
+    Rows are quantized one by one, so they can keep mlx-lm's order.
+    """
 
     def __init__(self, path: str) -> None:
-        self.model, self.tokenizer, self.config = load(path, lazy=True, return_config=True)
-        self.folder = Path(path) if Path(path).exists() else hf_repo_to_path(path)
+        self.checkpoint = Checkpoint(path)
+        self.folder = self.checkpoint.folder
+        self.model, self.tokenizer, self.config = load(self.folder, lazy=True, return_config=True)
         self.kind = self.config["model_type"]
-        if self.kind not in ARCHITECTURES or self.config.get("rope_scaling"):
-            raise SystemExit(f"{path} is neither GPT-2 nor a Llama without rope_scaling")
-        if "quantization" in self.config:
-            raise SystemExit(f"{path} is already quantized")
+        if self.kind not in ARCHITECTURES or "quantization" in self.config:
+            raise SystemExit(f"{path} is not an unquantized {' or '.join(ARCHITECTURES)}")
         self.weights = dict(tree_flatten(self.model.parameters()))
         self.names = gguf.get_tensor_name_map(ARCHITECTURES[self.kind], len(self.model.layers))
 
     def gguf_name(self, name: str) -> str:
+        if ".switch_mlp." in name:
+            parts = name.split(".")
+            return f"blk.{parts[2]}.ffn_{parts[-2].removesuffix('_proj')}_exps.weight"
         name = name.removeprefix("model.") if self.kind == "gpt2" else name
         return self.names.get_name(name, try_suffixes=(".weight", ".bias"))
 
-    def row_order(self, name: str) -> np.ndarray:
-        """The source row at each GGUF row: llama.cpp keeps a head's rotary pairs adjacent."""
-        rows = np.arange(len(self.weights[name]))
-        if ".q_proj." not in name and ".k_proj." not in name:
-            return rows
-        half = self.model.layers[0].self_attn.head_dim // 2
-        return rows.reshape(-1, 2, half).swapaxes(1, 2).ravel()
 
-
-def describe_shape(writer: gguf.GGUFWriter, source: Source) -> None:
+def describe(writer: gguf.GGUFWriter, source: Source) -> None:
+    """What llama-quantize reads to choose each tensor's type."""
     args = source.model.args
     writer.add_block_count(len(source.model.layers))
+    writer.add_vocab_size(args.vocab_size)
     if source.kind == "gpt2":
         writer.add_context_length(args.n_positions)
         writer.add_embedding_length(args.n_embd)
@@ -63,54 +73,67 @@ def describe_shape(writer: gguf.GGUFWriter, source: Source) -> None:
         writer.add_head_count(args.n_head)
         writer.add_layer_norm_eps(args.layer_norm_epsilon)
         return
-    head_dim = source.model.layers[0].self_attn.head_dim
     writer.add_context_length(args.max_position_embeddings)
     writer.add_embedding_length(args.hidden_size)
     writer.add_feed_forward_length(args.intermediate_size)
     writer.add_head_count(args.num_attention_heads)
     writer.add_head_count_kv(args.num_key_value_heads)
-    writer.add_key_length(head_dim)
-    writer.add_value_length(head_dim)
-    writer.add_rope_dimension_count(head_dim)
-    writer.add_rope_freq_base(args.rope_theta)
     writer.add_layer_norm_rms_eps(args.rms_norm_eps)
+    if source.kind == "granitemoe":
+        writer.add_expert_count(args.num_local_experts)
+        writer.add_expert_used_count(args.num_experts_per_tok)
+        writer.add_logit_scale(args.logits_scaling)
 
 
-def describe_tokenizer(writer: gguf.GGUFWriter, source: Source) -> None:
-    tokenizer = source.tokenizer
-    spec = json.loads(tokenizer.backend_tokenizer.to_str())
-    splitter = spec["pre_tokenizer"] or {"type": "no pre-tokenizer"}
-    steps = tuple(step["type"] for step in splitter.get("pretokenizers", [splitter]))
-    if steps not in PRE_TOKENIZERS:
-        raise SystemExit(f"unsupported tokenizer: {', '.join(steps)}")
-    ids = range(source.config["vocab_size"])
-    pieces = {index: piece for piece, index in tokenizer.get_vocab().items()}
-    special = {token["id"] for token in spec["added_tokens"] if token["special"]}
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(PRE_TOKENIZERS[steps])
-    writer.add_token_list([pieces.get(i, f"[PAD{i}]") for i in ids])
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if i in special else gguf.TokenType.NORMAL for i in ids]
-    )
-    writer.add_token_merges([" ".join(pair) for pair in spec["model"]["merges"]])
-    writer.add_bos_token_id(tokenizer.bos_token_id)
-    writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_add_bos_token(tokenizer.encode("a")[0] == tokenizer.bos_token_id)
+def finish(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def write_gguf(source: Source, path: Path) -> None:
     """Write float16 matrices and float32 vectors. A tied head is stored once, as the embedding."""
     writer = gguf.GGUFWriter(path, source.kind)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    describe_shape(writer, source)
-    describe_tokenizer(writer, source)
+    describe(writer, source)
     for name, weight in source.weights.items():
         array = np.array(weight.astype(mx.float16 if weight.ndim > 1 else mx.float32))
-        writer.add_tensor(source.gguf_name(name), array[source.row_order(name)])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+        writer.add_tensor(source.gguf_name(name), array)
+    finish(writer)
+
+
+def write_imatrix(source: Source, tokens: np.ndarray, path: Path) -> None:
+    """A tied embedding gets the head's statistics."""
+    sums: dict[str, np.ndarray] = {}
+    counts: dict[str, np.ndarray] = {}
+
+    def gather(name: str, experts: int, call: Callable, x: mx.array, *args: Any, **kw: Any) -> Any:
+        if x.dtype == mx.float32:
+            groups = routed(x, args[0])[0] if args else {0: x.reshape(-1, x.shape[-1])}
+            for expert, rows in groups.items():
+                total = sums.setdefault(name, np.zeros((experts, x.shape[-1]), np.float32))
+                total[expert] += np.array(rows.square().sum(0))
+                counts.setdefault(name, np.zeros((experts, 1), np.float32))[expert] += len(rows)
+        return call(x, *args, **kw)
+
+    for start in range(0, len(tokens), 8):
+        network = source.checkpoint.network()
+        network.route  # noqa: B018  (traced before the hooks are in)
+        with intercept(
+            (layer, functools.partial(gather, name, layer.shape[0] if layer.is_routed else 1))
+            for name, layer in network.layers.items()
+        ):
+            network.forward(mx.array(tokens[start : start + 8]))
+    writer = gguf.GGUFWriter(path, "")
+    writer.add_type("imatrix")
+    writer.add_array("imatrix.datasets", ["calibration"])
+    writer.add_uint32("imatrix.chunk_count", len(tokens))
+    writer.add_uint32("imatrix.chunk_size", tokens.shape[1])
+    for name in sums:
+        writer.add_tensor(source.gguf_name(f"{name}.weight") + ".in_sum2", sums[name])
+        writer.add_tensor(source.gguf_name(f"{name}.weight") + ".counts", counts[name])
+    finish(writer)
 
 
 def read_gguf(source: Source, path: Path) -> int:
@@ -119,21 +142,20 @@ def read_gguf(source: Source, path: Path) -> int:
     weights = []
     for name in source.weights:
         tensor = tensors[source.gguf_name(name)]
-        array = gguf.dequantize(tensor.data, tensor.tensor_type)[source.row_order(name).argsort()]
+        array = gguf.dequantize(tensor.data, tensor.tensor_type)
         weights.append((name, mx.array(array.astype(np.float16))))
     source.model.load_weights(weights)
     return sum(int(tensor.n_bytes) for tensor in tensors.values())
 
 
-def excerpts(source: Source, args: argparse.Namespace) -> str:
-    """Windows from all over the calibration text, as llama-imatrix reads only a file's start."""
+def excerpts(source: Source, args: argparse.Namespace) -> np.ndarray:
+    """Windows from all over the calibration text."""
     ids = source.tokenizer.encode(args.calibration.read_text("utf-8"), add_special_tokens=False)
-    # One spare window makes up for tokens that merge at the joins.
-    length, count = args.sequence_length, args.num_samples + 1
+    length, count = args.sequence_length, args.num_samples
     if count * length > len(ids):
         raise SystemExit(f"{args.calibration} has {len(ids)} tokens; {count * length} are needed")
     starts = np.linspace(0, len(ids) - length, count, dtype=int)
-    return "".join(source.tokenizer.decode(ids[start : start + length]) for start in starts)
+    return np.array([ids[start : start + length] for start in starts], np.int32)
 
 
 def cached(folder: Path, kind: str, key: Any, build: Callable[[Path], None]) -> Path:
@@ -157,13 +179,9 @@ def quantize(args: argparse.Namespace, scratch: Path) -> None:
     cache.mkdir(parents=True, exist_ok=True)
     f16 = cached(cache, "f16", args.model, lambda path: write_gguf(source, path))
 
-    text = excerpts(source, args)
-    text_file = scratch / "calibration.txt"
-    text_file.write_text(text, "utf-8")
-    measure = ["llama-imatrix", "-m", f16, "-f", text_file, "--process-output", "-t", args.threads]
-    measure += ["-c", args.sequence_length, "--chunks", args.num_samples]
-    key = (args.model, args.sequence_length, text)
-    imatrix = cached(cache, "imatrix", key, lambda path: run(*measure, "-o", path))
+    tokens = excerpts(source, args)
+    key = (args.model, tokens.shape, tokens.tobytes())
+    imatrix = cached(cache, "imatrix", key, lambda path: write_imatrix(source, tokens, path))
 
     options = ["--imatrix", imatrix]
     if args.embedding_type:
@@ -192,9 +210,8 @@ def main() -> None:
     args = parser.parse_args()
     if not args.calibration.is_file():
         parser.error(f"{args.calibration} is not a file")
-    for program in ("llama-imatrix", "llama-quantize"):
-        if not shutil.which(program):
-            parser.error(f"{program} is not on PATH")
+    if not shutil.which("llama-quantize"):
+        parser.error("llama-quantize is not on PATH")
     with tempfile.TemporaryDirectory() as scratch:
         quantize(args, Path(scratch))
 

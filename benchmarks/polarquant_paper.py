@@ -8,7 +8,7 @@ import harness
 import mlx.core as mx
 
 from mlx_polar.checkpoint.checkpoint import Checkpoint
-from mlx_polar.jobs.texts import Text, windows
+from mlx_polar.measure.texts import Text, windows
 from mlx_polar.model.network import Network
 from mlx_polar.model.scoring import Opener, score
 from mlx_polar.quant.hadamard import block_size, rotate

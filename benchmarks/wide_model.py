@@ -30,10 +30,10 @@ from mlx.utils import tree_flatten
 
 import mlx_polar
 from mlx_polar import machine
-from mlx_polar.calibration import author
+from mlx_polar.calibration import sampler
 from mlx_polar.calibration.sequential import Calibrator
 from mlx_polar.checkpoint.checkpoint import Checkpoint
-from mlx_polar.jobs.benchmark import MAC_16GB
+from mlx_polar.measure.benchmark import MAC_16GB
 
 NINE_B = {
     "hidden_size": 4096,
@@ -111,7 +111,7 @@ def profile(source: Path, options: dict, perf: bool) -> None:
 
     def block(calibrator, index):
         counts.clear()
-        row = {"Block": "head" if index == len(calibrator.network.blocks) else index + 1}
+        row = {"Block": "head" if index == len(calibrator.clean.network.blocks) else index + 1}
         with (
             product_share(row) if perf else contextlib.nullcontext(),
             patch.object(mx, "eval", counting(mx.eval, "eval")),
@@ -166,8 +166,8 @@ def main() -> None:
         options = {"calibration": args.calibration, "num_samples": args.num_samples}
         profile(source, options | {"target_bpw": args.target_bpw}, args.perf)
     else:
-        with machine.working(2**28), patch.object(author, "memory_limit", lambda: MAC_16GB):
-            author.write(Checkpoint(source), (args.num_samples, 2), 0, mx.bfloat16)
+        with machine.working(2**28), patch.object(sampler, "memory_limit", lambda: MAC_16GB):
+            sampler.write(Checkpoint(source), (args.num_samples, 2), 0, mx.bfloat16)
     print(f"{time.perf_counter() - started:.0f} s, peak {peak()}")
 
 

@@ -12,12 +12,12 @@ from .errors import PolarError
 __version__ = "0.2.0"
 
 _HOMES = {
-    "convert": "jobs.convert",
-    "evaluate": "jobs.evaluate",
-    "drift": "jobs.drift",
-    "parity": "jobs.parity",
-    "benchmark": "jobs.benchmark",
-    "generate": "jobs.generate",
+    "convert": "conversion.convert",
+    "evaluate": "measure.evaluate",
+    "drift": "measure.drift",
+    "parity": "measure.parity",
+    "benchmark": "measure.benchmark",
+    "generate": "cli.generation",
     "load": "checkpoint.loader",
 }
 __all__ = ["PolarError", *_HOMES]

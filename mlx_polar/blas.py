@@ -1,4 +1,4 @@
-"""Make MLX's matrix products quick and exact. This must run before `mlx.core` is imported.
+"""Make MLX's matrix products quick. This must run before `mlx.core` is imported.
 
 On Linux MLX's wheel bundles a BLAS that is 50 times slower than OpenBLAS. The dynamic linker binds
 a symbol to the first global library that has it, so loading OpenBLAS first is enough.
@@ -6,7 +6,6 @@ a symbol to the first global library that has it, so loading OpenBLAS first is e
 
 import contextlib
 import ctypes
-import os
 import sys
 
 ADVICE = (
@@ -18,13 +17,10 @@ ADVICE = (
 def _preload() -> bool:
     if sys.platform != "linux":
         return True
-    with contextlib.suppress(OSError):
-        early = "mlx.core" not in sys.modules or hasattr(ctypes.CDLL(None), "openblas_get_config")
-        ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
-        return early
-    return False
+    if "mlx.core" not in sys.modules:
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
+    return hasattr(ctypes.CDLL(None), "openblas_get_config")
 
 
 FAST = _preload()
-# CUDA and M5 would otherwise multiply float32 with 10 bits of precision.
-os.environ.setdefault("MLX_ENABLE_TF32", "0")

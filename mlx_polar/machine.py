@@ -31,6 +31,8 @@ def chip() -> str:
 @contextlib.contextmanager
 def working(spare_bytes: int = 2**30) -> Iterator[None]:
     """During a long job, keep a Mac awake and MLX from hoarding more than `spare_bytes`."""
+    # CUDA and M5 would otherwise multiply float32 with 10 bits of precision.
+    os.environ.setdefault("MLX_ENABLE_TF32", "0")
     awake = None
     if sys.platform == "darwin":
         awake = subprocess.Popen(["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())])

@@ -1,38 +1,36 @@
 """The options of a conversion, checked before any work. This module does not import MLX."""
 
-import copy
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .errors import PolarError
+from .methods import METHODS, Method
 
-METHODS = ("cec", "rdq", "awq", "rtn", "polarquant")
 FORMATS = ("affine", "polar", "dense")
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
 DTYPES = ("float16", "bfloat16", "float32")
 EFFORTS = ("normal", "high")
+MODES = ("auto", "packed", "expanded")
 RECIPES = ("polar-mixed",)
 MAX_SEQUENCE_LENGTH = 32_768
 MAX_TOKENS = 2**22
-_BY_METHOD: Any = None
-"""A default that depends on the method, and is filled in at once."""
 
 
 @dataclass(frozen=True)
 class Options:
-    """Keyword arguments of `convert`; docs/commands.md explains each."""
+    """Keyword arguments of `convert`, as given. The properties fill in the defaults."""
 
     method: str = "cec"
-    format: str = _BY_METHOD
-    bits: int = _BY_METHOD
-    group_size: int = _BY_METHOD
+    format: str | None = None
+    bits: int | None = None
+    group_size: int | None = None
     embed_bits: int | None = None
-    layer_bits: Mapping[str, int] = field(default_factory=dict)
+    layer_bits: Mapping[str, int] | None = None
     recipe: str | None = None
     target_bpw: float | None = None
     max_size: int | str | None = None
@@ -40,7 +38,7 @@ class Options:
     rotate: bool = True
     dtype: str | None = None
     calibration: str | Path | None = None
-    num_samples: int = _BY_METHOD
+    num_samples: int | None = None
     sequence_length: int = 512
     seed: int = 0
     revision: str | None = None
@@ -50,7 +48,7 @@ class Options:
 
     def __post_init__(self) -> None:
         choices: dict[str, tuple] = {
-            "method": METHODS,
+            "method": (*METHODS,),
             "format": (*FORMATS, None),
             "bits": (*BITS, None),
             "group_size": (*GROUP_SIZES, None),
@@ -60,24 +58,41 @@ class Options:
             "dtype": (*DTYPES, None),
         }
         for name, allowed in choices.items():
-            _check_choice(flag(name), getattr(self, name), allowed)
-        for pattern, bits in self.layer_bits.items():
-            _check_choice(f"--layer-bits {pattern}", bits, BITS)
+            check_choice(flag(name), getattr(self, name), allowed)
+        for pattern, bits in (self.layer_bits or {}).items():
+            check_choice(f"--layer-bits {pattern}", bits, BITS)
         self._check_combinations()
+        check_range("--sequence-length", self.sequence_length, 8, MAX_SEQUENCE_LENGTH)
+        check_range("--num-samples", self.sample_count, 1, MAX_TOKENS // self.sequence_length)
+        check_range("--seed", self.seed, 0, 2**32 - 1)
+        for name, value in {"--target-bpw": self.target_bpw, "--max-size": self.max_bytes}.items():
+            if value is not None and not 0 < value < math.inf:
+                raise PolarError(f"{name} must be a positive number, not {value}.")
 
-        samples = 128 if self.effort == "high" else 64
-        paper = self.method == "polarquant"
-        self._default("format", "polar" if paper else "affine")
-        self._default("bits", 5 if paper else 4)
-        self._default("group_size", 128 if self.format == "polar" or self.method == "rdq" else 64)
-        self._default("num_samples", 32 if self.method == "rdq" else samples)
-        if isinstance(self.max_size, str):
-            object.__setattr__(self, "max_size", _parse_size(self.max_size))
-        self._check_numbers()
+    @property
+    def algorithm(self) -> Method:
+        return METHODS[self.method]
+
+    @property
+    def uniform_bits(self) -> int:
+        return self.bits or self.algorithm.bits
+
+    @property
+    def sample_count(self) -> int:
+        usual = self.algorithm.num_samples * (2 if self.thorough else 1)
+        return usual if self.num_samples is None else self.num_samples
+
+    @property
+    def max_bytes(self) -> int | None:
+        return _parse_size(self.max_size) if isinstance(self.max_size, str) else self.max_size
 
     @property
     def calibrated(self) -> bool:
-        return self.method in ("cec", "rdq", "awq") and self.format != "dense"
+        return bool(self.algorithm.streams)
+
+    @property
+    def thorough(self) -> bool:
+        return self.effort == "high"
 
     @property
     def sized(self) -> bool:
@@ -87,52 +102,27 @@ class Options:
     @property
     def measured(self) -> bool:
         """Whether the conversion needs each layer's sensitivity."""
-        return self.sized or self.effort == "high"
+        return self.sized or self.thorough
 
-    def with_length(self, sequence_length: int) -> "Options":
-        shorter = copy.copy(self)
-        object.__setattr__(shorter, "sequence_length", sequence_length)
-        return shorter
-
-    def _default(self, name: str, value: Any) -> None:
-        if getattr(self, name) is None:
-            object.__setattr__(self, name, value)
+    def given(self, *names: str) -> list[str]:
+        """The flags of those options that are not at their defaults."""
+        return [flag(n) for n in names if getattr(self, n) not in (getattr(Options, n), {})]
 
     def _check_combinations(self) -> None:
-        def given(*names: str) -> list[str]:
-            defaults: tuple = (None, {}, "normal")
-            return [flag(name) for name in names if getattr(self, name) not in defaults]
-
-        def refuse(flags: list[str], reason: str) -> None:
-            if flags:
-                raise PolarError(f"{flags[0]} does not go with {reason}.")
-
-        widths = given("bits", "recipe", "target_bpw", "max_size")
-        tuning = given("target_bpw", "max_size", "effort")
-        if widths:
+        if widths := self.given("bits", "recipe", "target_bpw", "max_size"):
             refuse(widths[1:], f"{widths[0]}: each sets the bits")
         if self.sized:
-            refuse(given("group_size"), f"{widths[0]}, which chooses the group sizes")
-        if self.format == "dense":
-            layout = given("group_size", "embed_bits", "layer_bits", "calibration")
-            layout += [f"--method {self.method}"] * (self.method not in ("cec", "rtn"))
-            refuse(widths + tuning + layout, "--format dense, which quantizes nothing")
-        if self.method != "cec":
+            refuse(self.given("group_size"), f"{widths[0]}, which chooses the group sizes")
+        if not self.algorithm.gptq:
+            tuning = self.given("target_bpw", "max_size", "effort")
             refuse(tuning, f"--method {self.method}; it needs --method cec")
         if not self.calibrated:
-            refuse(given("calibration"), f"--method {self.method}, which does not calibrate")
+            refuse(self.given("calibration"), f"--method {self.method}, which does not calibrate")
 
-    def _check_numbers(self) -> None:
-        ranges = {
-            "sequence_length": (8, MAX_SEQUENCE_LENGTH),
-            "num_samples": (1, MAX_TOKENS // max(self.sequence_length, 1)),
-            "seed": (0, 2**32 - 1),
-        }
-        for name, (low, high) in ranges.items():
-            check_range(flag(name), getattr(self, name), low, high)
-        for name in ("target_bpw", "max_size"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise PolarError(f"{flag(name)} must be a positive number, not {value}.")
+
+def refuse(flags: list[str], reason: str) -> None:
+    if flags:
+        raise PolarError(f"{flags[0]} does not go with {reason}.")
 
 
 def check_range(name: str, value: Any, low: int, high: int) -> None:
@@ -140,7 +130,7 @@ def check_range(name: str, value: Any, low: int, high: int) -> None:
         raise PolarError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}.")
 
 
-def _check_choice(name: str, value: Any, allowed: tuple) -> None:
+def check_choice(name: str, value: Any, allowed: tuple) -> None:
     if value not in allowed:
         names = ", ".join(str(choice) for choice in allowed if choice is not None)
         raise PolarError(f"{name} must be one of {names}, not {value!r}.")

@@ -7,9 +7,9 @@ from pathlib import Path
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from mlx_polar.checkpoint import polar_format
 from mlx_polar.checkpoint.loader import open_model
-from mlx_polar.model.polar_layers import packed_class
+from mlx_polar.formats.polar import specification
+from mlx_polar.formats.polar.layers import packed_class
 from mlx_polar.quant import polar
 
 VERSION_1 = Path(__file__).parent / "data" / "polar-v1"
@@ -37,10 +37,10 @@ def make_polar(source: Path, folder: Path, widths: tuple[int, ...] = (8,)) -> Pa
             weights |= {f"{path}.{name}": tensor for name, tensor in tensors.items()}
     shutil.copytree(source, folder)
     mx.save_safetensors(folder / "model.safetensors", weights, {"format": "mlx"})
-    config = polar_format.describe(config, layers)
-    config["polar"]["checksums"] = polar_format.checksums(folder)
+    own = {"version": 1, "layers": layers, "checksums": specification.checksums(folder)}
+    config |= {"model_file": specification.MODEL_FILE_NAME, "polar": own}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    (folder / polar_format.MODEL_FILE_NAME).write_text(polar_format.MODEL_FILE_TEXT)
+    (folder / specification.MODEL_FILE_NAME).write_text(specification.MODEL_FILE_TEXT)
     return folder
 
 

@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 
-from mlx_polar.calibration import author
+from mlx_polar.calibration import sampler
 from mlx_polar.checkpoint.checkpoint import Checkpoint
 
 QUICK = {"num_samples": 8, "sequence_length": 64}
@@ -24,7 +24,7 @@ def prose(lines=400, seed=0):
 
 def own_text(folder):
     """Tokens that a model writes from a seed that no conversion here uses."""
-    return author.write(Checkpoint(folder), (8, 64), 99, mx.bfloat16)
+    return sampler.write(Checkpoint(folder), (8, 64), 99, mx.bfloat16)
 
 
 def stock_logits(folder, tokens=TOKENS, **options):

@@ -9,7 +9,7 @@ from support import QUICK, TOKENS, config_of, own_text, stock_kl, stock_logits
 
 import mlx_polar
 from mlx_polar.checkpoint.checkpoint import Checkpoint
-from mlx_polar.model.survey import survey
+from mlx_polar.model.survey import surveyed as survey
 
 
 def surveyed(folder):

@@ -12,7 +12,7 @@ from polar_fixtures import VERSION_1, edit_config
 from mlx_polar import PolarError, machine
 from mlx_polar.model.sizes import cache_bytes
 
-job = importlib.import_module("mlx_polar.jobs.benchmark")
+job = importlib.import_module("mlx_polar.measure.benchmark")
 QUICK = {"prompt_tokens": 8, "generation_tokens": 4, "repeats": 1}
 
 

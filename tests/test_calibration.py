@@ -11,7 +11,7 @@ from support import QUICK, log_softmax, prose, stock_kl, stock_logits
 
 import mlx_polar
 from mlx_polar import PolarError
-from mlx_polar.calibration import author
+from mlx_polar.calibration import sampler
 from mlx_polar.calibration.corpus import Corpus
 from mlx_polar.checkpoint.checkpoint import Checkpoint
 
@@ -102,7 +102,7 @@ def test_poor_text_and_dead_channels_are_no_worse_than_plain_rounding(text, llam
 
 
 def test_the_model_samples_from_its_own_distribution(llama):
-    tokens = author.write(Checkpoint(llama), (32, 128), 0, mx.bfloat16)
+    tokens = sampler.write(Checkpoint(llama), (32, 128), 0, mx.bfloat16)
     log_p = log_softmax(stock_logits(llama, tokens))[:, 90:-1]
     surprise = -np.take_along_axis(log_p, tokens[:, 91:, None], -1).mean()
     assert surprise == pytest.approx(-(np.exp(log_p) * log_p).sum(-1).mean(), rel=0.12)
@@ -116,13 +116,13 @@ def test_a_model_larger_than_memory_still_gets_text(
     caplog.set_level("INFO", "mlx_polar")
     rooms = {"source": room, "stand-in": 10**9}
     source, stand_in = (shutil.copytree(llama, tmp_path / name) for name in rooms)
-    choose = author.choose
+    choose = sampler.choose
 
     def choose_in_less_memory(checkpoint):
-        monkeypatch.setattr(author, "memory_limit", lambda: rooms[checkpoint.folder.name])
+        monkeypatch.setattr(sampler, "memory_limit", lambda: rooms[checkpoint.folder.name])
         return choose(checkpoint)
 
-    monkeypatch.setattr(author, "choose", choose_in_less_memory)
-    monkeypatch.setattr(author, "STAND_IN", str(stand_in))
+    monkeypatch.setattr(sampler, "choose", choose_in_less_memory)
+    monkeypatch.setattr(sampler, "STAND_IN", str(stand_in))
     assert mlx_polar.convert(source, tmp_path / "out", **QUICK)["kl"] < 0.2
     assert writer in caplog.text

@@ -23,8 +23,8 @@ from support import (
 import mlx_polar
 from mlx_polar import PolarError
 from mlx_polar.checkpoint import writer
-from mlx_polar.jobs import verdict
-from mlx_polar.model.folds import Fold
+from mlx_polar.conversion import check
+from mlx_polar.quant.quantized import Quantized
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_the_scale_search_protects_loud_channels(method, format, source, tmp_pat
 
 
 def test_the_report_is_true_and_on_the_card(llama, tmp_path):
-    with mock.patch.object(verdict, "_compare", wraps=verdict._compare) as compare:
+    with mock.patch.object(check, "_compare", wraps=check._compare) as compare:
         report = mlx_polar.convert(llama, tmp_path / "out", bits=3, embed_bits=6, **QUICK)
     count = sum(x.size for x in mx.load(llama / "model.safetensors").values())
     assert report["size_bytes"] == weight_bytes(tmp_path / "out")
@@ -195,13 +195,8 @@ def test_activations_past_float16_give_a_result_that_runs(tmp_path):
 
 
 def test_a_wrong_fold_gives_an_error_and_no_checkpoint(llama, tmp_path, monkeypatch):
-    apply = Fold.apply
-
-    def wrong(fold, scales, tensors):
-        stored = any(tensor.dtype == mx.uint32 for tensor in tensors.values())
-        return apply(fold, scales * (3 if stored else 1), tensors)
-
-    monkeypatch.setattr(Fold, "apply", wrong)
+    divide = Quantized.divide_rows
+    monkeypatch.setattr(Quantized, "divide_rows", lambda layer, by: divide(layer, by * 3))
     with pytest.raises(PolarError, match="broken"):
         mlx_polar.convert(llama, tmp_path / "out", **QUICK)
     assert not list(tmp_path.iterdir())
@@ -243,7 +238,7 @@ def test_a_job_that_cannot_fit_is_refused_at_once(llama, tmp_path, monkeypatch):
         patch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
         with pytest.raises(PolarError, match="of disk.*--mlx-path"):
             mlx_polar.convert(llama, tmp_path / "out")
-    monkeypatch.setattr("mlx_polar.jobs.forecast.memory_limit", lambda: 10**8)
+    monkeypatch.setattr("mlx_polar.conversion.forecast.memory_limit", lambda: 10**8)
     with pytest.raises(PolarError, match="of memory.*--method rtn"):
         mlx_polar.convert(llama, tmp_path / "out")
     assert not list(tmp_path.iterdir())

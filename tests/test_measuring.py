@@ -90,7 +90,7 @@ def test_the_default_text_is_wikitext_from_the_hub(llama, short_text, tmp_path, 
     lines = prose(12).splitlines()
     pyarrow.parquet.write_table(pyarrow.table({"text": lines}), tmp_path / "test.parquet")
     monkeypatch.setattr(
-        "mlx_polar.jobs.texts.hf_hub_download", lambda *a, **k: tmp_path / "test.parquet"
+        "mlx_polar.measure.texts.hf_hub_download", lambda *a, **k: tmp_path / "test.parquet"
     )
     short_text.write_text("\n\n".join(lines), "utf-8")
     [default], [given] = (mlx_polar.evaluate(llama, text=text) for text in (None, short_text))

@@ -13,7 +13,8 @@ from polar_fixtures import TOKENS, VERSION_1, edit_config, edit_weights
 from safetensors.numpy import load_file
 
 from mlx_polar import PolarError, load
-from mlx_polar.checkpoint import polar_format
+from mlx_polar.formats import FORMATS
+from mlx_polar.options import BITS
 from mlx_polar.quant.hadamard import rotate
 from mlx_polar.quant.lloyd_max import codebook
 from mlx_polar.quant.packing import pack, unpack
@@ -94,7 +95,7 @@ def test_codebooks_solve_the_centroid_condition(bits):
     np.testing.assert_allclose(codebook(bits), centroids(bits), atol=1e-6)
 
 
-@pytest.mark.parametrize("bits", polar_format.BITS)
+@pytest.mark.parametrize("bits", BITS)
 def test_codes_are_one_little_endian_bit_stream(bits):
     codes = np.random.default_rng(0).integers(2**bits, size=(2, 3, 96), dtype=np.uint8)
     words = pack(mx.array(codes), bits)
@@ -167,11 +168,12 @@ def test_a_loader_that_ignores_the_model_file_fails():
         mlx_lm.load(VERSION_1, model_config={"model_file": None})
 
 
-def test_describe_drops_other_quantization_and_refuses_custom_code():
-    stock = {"quantization": {}, "text_config": {"quantization_config": {}, "width": 1}}
-    config = polar_format.describe(stock, {})
-    assert polar_format.undescribe(config) == {"text_config": {"width": 1}}
-    assert config.keys() == {"text_config", "model_file", "polar"}
-    assert polar_format.describe(config, {}) == config
+def test_another_quantization_is_dropped_and_custom_code_is_refused():
+    polar = FORMATS["polar"]
+    config = json.loads((VERSION_1 / "config.json").read_text())
+    config |= {"quantization": {}, "text_config": {"quantization_config": {}, "width": 1}}
+    plain = polar.undescribe(config)
+    assert config.keys() - plain.keys() == {"quantization", "model_file", "polar"}
+    assert plain["text_config"] == {"width": 1}
     with pytest.raises(PolarError, match="own.py"):
-        polar_format.describe({"model_file": "own.py"}, {})
+        polar.check_source({"model_file": "own.py"})

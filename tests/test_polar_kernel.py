@@ -12,9 +12,9 @@ from mlx_lm.models.mla import MultiLinear
 from mlx_lm.models.switch_layers import SwitchLinear
 from polar_fixtures import encode, error
 
-from mlx_polar.checkpoint.polar_format import BITS
-from mlx_polar.model import polar_kernel
-from mlx_polar.model.polar_layers import packed_class
+from mlx_polar.formats.polar import kernel as polar_kernel
+from mlx_polar.formats.polar.layers import packed_class
+from mlx_polar.options import BITS
 from mlx_polar.quant import polar
 
 # (bits, group size, width, rows). The widths give fewer runs than lanes, and more.

@@ -24,9 +24,9 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from polar_fixtures import TOKENS, VERSION_1, encode, error, make_polar
 
 from mlx_polar import PolarError, load
-from mlx_polar.checkpoint import loader
-from mlx_polar.jobs import generate
-from mlx_polar.model import polar_layers
+from mlx_polar.cli import generation
+from mlx_polar.formats.polar import layers as polar_layers
+from mlx_polar.formats.polar import loading
 
 ARGUMENTS = ["--model", str(VERSION_1), "--prompt", "Hello", "--max-tokens", "6"]
 ARGUMENTS += ["--ignore-chat-template", "--verbose", "false"]
@@ -129,7 +129,7 @@ def test_auto_runs_half_precision_experts_on_any_device(tmp_path):
 
 @pytest.mark.parametrize(("free", "held"), [(10**9, "expanded"), (10**5, "packed")])
 def test_auto_chooses_by_what_fits_and_says_so(monkeypatch, caplog, free, held):
-    monkeypatch.setattr(loader, "memory_limit", lambda: mx.get_active_memory() + free)
+    monkeypatch.setattr(loading, "memory_limit", lambda: mx.get_active_memory() + free)
     with caplog.at_level(logging.WARNING):
         model, _ = load(VERSION_1)
     assert is_packed(model) == (held == "packed")
@@ -168,7 +168,7 @@ def test_adapters_apply_to_expanded_weights(tmp_path):
 
 
 def test_generate_needs_no_flag(capsys, completion):
-    generate.main(ARGUMENTS)
+    generation.main(ARGUMENTS)
     assert capsys.readouterr().out == completion + "\n"
 
 
@@ -204,3 +204,25 @@ def test_stock_server(completion):
             assert json.load(reply)["choices"][0]["text"] == completion
         finally:
             server.kill()
+
+
+@pytest.mark.parametrize("load", ["mlx_polar.load(path)", "mlx_lm.load(path, trust_remote_code=1)"])
+def test_loading_changes_no_setting_of_the_process(load):
+    script = f"""
+import logging, os, sys
+import mlx.core as mx, mlx_lm
+
+def settings():
+    limit = mx.set_cache_limit(0)
+    mx.set_cache_limit(limit)
+    return dict(os.environ), limit, list(logging.root.handlers), mx.default_device()
+
+from transformers import AutoTokenizer
+AutoTokenizer.from_pretrained(path := sys.argv[1])
+before = settings()
+import mlx_polar
+{load}
+assert settings() == before
+"""
+    clean = {key: value for key, value in os.environ.items() if key != "MLX_ENABLE_TF32"}
+    subprocess.run([sys.executable, "-c", script, VERSION_1], env=clean, check=True)

@@ -1,9 +1,11 @@
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx_lm.models import gated_delta
 
-from mlx_polar.model import cpu, recurrence
+from mlx_polar.model import kernels, recurrence
+from mlx_polar.model.intercept import replaced
 
 
 def inputs(length, repeated=False):
@@ -41,7 +43,7 @@ def test_a_backward_pass_does_not_hold_a_state_for_each_token():
         rule = gated_delta.gated_delta_update
         return rule(x, x, x, gates, gates, mx.zeros(2), mx.zeros(2), use_kernel=False)[0].sum()
 
-    with cpu.quick_kernels():
+    with replaced(kernels.substitutes(nn.Module())):
         gradient = mx.grad(loss)(x)
     mx.reset_peak_memory()
     before = mx.get_active_memory()

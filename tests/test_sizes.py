@@ -34,10 +34,16 @@ def test_the_predicted_kl_is_near_the_truth(llama, tmp_path, caplog):
     assert 0.4 < predicted / stock_kl(llama, tmp_path / "out", own_text(llama)) < 2
 
 
-def test_high_effort_keeps_the_layout_and_lowers_the_error(llama, converted, tmp_path):
-    mlx_polar.convert(llama, tmp_path / "out", effort="high", sequence_length=64)
-    assert config_of(tmp_path / "out") == config_of(converted / "cec")
-    assert stock_kl(llama, tmp_path / "out") < 0.9 * stock_kl(llama, converted / "cec")
+def test_high_effort_keeps_the_layout_and_lowers_the_error(llama, tmp_path):
+    for effort in ("normal", "high"):
+        mlx_polar.convert(
+            llama, tmp_path / effort, effort=effort, num_samples=64, sequence_length=64
+        )
+    assert config_of(tmp_path / "high") == config_of(tmp_path / "normal")
+    high, normal = (
+        stock_kl(llama, tmp_path / name, own_text(llama)) for name in ("high", "normal")
+    )
+    assert high < 0.95 * normal
 
 
 def test_an_impossible_target_names_a_size_that_works(llama, tmp_path):

@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -6,17 +7,18 @@ import pytest
 
 from mlx_polar import PolarError
 from mlx_polar.calibration.allocation import allocate
-from mlx_polar.jobs.parity_cases import gptq
-from mlx_polar.model import cpu
+from mlx_polar.measure.parity_cases import gptq
+from mlx_polar.model import kernels
 from mlx_polar.quant import linalg
-from mlx_polar.quant.basis import Basis
-from mlx_polar.quant.feedback import feedback, round_alone, round_with_feedback
-from mlx_polar.quant.grids import Affine, Polar
+from mlx_polar.quant.basis import Basis, Tilt
+from mlx_polar.quant.gptq import factorize, round_weight
+from mlx_polar.quant.grids.affine import Affine
+from mlx_polar.quant.grids.lloyd_max import LloydMax
 from mlx_polar.quant.two_sided import round_two_sided
 
 GRIDS = [Affine(bits, 64, mx.bfloat16) for bits in (2, 3, 4, 5, 6, 8)] + [
-    Polar(3, 64),
-    Polar(5, 96),
+    LloydMax(3, 64),
+    LloydMax(5, 96),
 ]
 
 
@@ -32,9 +34,8 @@ def normal(*shape, seed=0):
 
 def solve(weight, hessian, grid, trials=3):
     """Weights (batch, rows, n) and Hessians (batch, n, n)."""
-    hessian = grid.basis(grid.basis(mx.array(hessian)).swapaxes(1, 2))
-    plan = feedback(hessian, grid.group_size, 0.05)
-    return round_with_feedback(grid.basis(mx.array(weight)), plan, grid, trials)
+    factor = factorize(grid.hessian(mx.array(hessian)), grid.group_size, 0.05)
+    return round_weight(grid.basis(mx.array(weight)), factor, grid, trials)
 
 
 def cost(grid, tensors, weight, hessian, outputs=None):
@@ -59,7 +60,7 @@ def test_feedback_equals_the_float64_textbook_solver_over_several_groups(seed):
 def test_feedback_beats_the_range_search_which_beats_plain_rounding(grid):
     weight, hessian = normal(64, 192), covariance(192, 1)
     fed = cost(grid, solve(weight[None], hessian[None], grid), weight, hessian)
-    searched = cost(grid, round_alone(mx.array(weight), grid), weight, hessian)
+    searched = cost(grid, grid.round_alone(mx.array(weight)), weight, hessian)
     plain = cost(grid, grid.nearest(mx.array(weight)), weight, hessian)
     assert fed < 0.8 * searched < 0.8 * plain
 
@@ -73,11 +74,11 @@ def test_each_expert_of_a_batch_is_rounded_as_if_alone():
         assert (together[expert] == alone).mean() > 0.95
 
 
-@pytest.mark.parametrize("grid", [Affine(4, 64, mx.float16), Polar(4, 64)], ids=str)
+@pytest.mark.parametrize("grid", [Affine(4, 64, mx.float16), LloydMax(4, 64)], ids=str)
 def test_zero_and_constant_groups_come_back(grid):
     weight = normal(4, 128)
     weight[0], weight[1, :64] = 0, 0.25 * isinstance(grid, Affine)
-    found = np.array(grid.dequantize(round_alone(mx.array(weight), grid)))
+    found = np.array(grid.dequantize(grid.round_alone(mx.array(weight))))
     np.testing.assert_allclose(found[:2, :64], weight[:2, :64], atol=1e-4)
     assert mx.isfinite(
         grid.dequantize(solve(weight[None], np.zeros((1, 128, 128), "f"), grid))
@@ -89,10 +90,10 @@ def test_two_sided_rounding_lowers_the_two_sided_cost():
     hessian, outputs, grid = covariance(128, 2), covariance(96, 3), Affine(4, 64, mx.float32)
 
     def rows(part):
-        return {name: x[0] for name, x in solve(part[None], hessian[None], grid).items()}
+        return solve(part, hessian[None], grid)
 
     both = round_two_sided(mx.array(weight), mx.array(outputs), grid, rows, 8)
-    one = rows(mx.array(weight))
+    one = rows(weight[None])
     assert cost(grid, both, weight, hessian, outputs) < 0.8 * cost(
         grid, one, weight, hessian, outputs
     )
@@ -139,23 +140,50 @@ def test_allocation_equals_brute_force(seed):
 
 
 @pytest.mark.parametrize(("length", "past"), [(300, 0), (1, 40), (5, 40)])
-def test_the_cpu_attention_and_its_gradient_equal_mlx(length, past):
-    q = mx.array(normal(2, 6, length, 16) * 3)
-    k, v = (mx.array(normal(2, 2, length + past, 16, seed=seed)) for seed in (1, 2))
+def test_the_cpu_attention_and_its_gradient_equal_float64(length, past):
+    q = normal(2, 6, length, 16) * 3
+    k, v = (normal(2, 2, length + past, 16, seed=seed) for seed in (1, 2))
 
-    def run(*qkv):
-        return mx.fast.scaled_dot_product_attention(*qkv, scale=0.25, mask="causal")
+    def exact(q, k, v):
+        k, v = (np.repeat(x.astype(np.float64), 3, 1) for x in (k, v))
+        odds = np.exp(q @ k.swapaxes(2, 3) / 4) * np.tri(length, length + past, past)
+        return odds / odds.sum(-1, keepdims=True) @ v
 
-    expected = mx.vjp(run, [q, k, v], [q])
-    with cpu.quick_kernels():
-        found = mx.vjp(run, [q, k, v], [q])
-    for ours, theirs in zip(sum(found, []), sum(expected, []), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-3)
+    def ours(*qkv):
+        return kernels.attention(*qkv, scale=0.25, mask="causal")
+
+    [found], gradients = mx.vjp(ours, [*map(mx.array, (q, k, v))], [mx.array(q)])
+    np.testing.assert_allclose(found, exact(q, k, v), atol=1e-3)
+    for which, gradient in enumerate(gradients):
+        step = normal(*gradient.shape, seed=3).astype(np.float64) * 1e-5
+        ends = [
+            [x + sign * step if i == which else x for i, x in enumerate((q, k, v))]
+            for sign in (1, -1)
+        ]
+        change = ((exact(*ends[0]) - exact(*ends[1])) * q).sum() / 2
+        assert (np.array(gradient) * step).sum() == pytest.approx(change, rel=2e-3)
 
 
 def test_the_cpu_swiglu_and_its_gradient_equal_mlx():
     inputs = [mx.linspace(-60, 60, 1201), mx.array(normal(1201))]
     expected = mx.vjp(lambda gate, x: gate * mx.sigmoid(gate) * x, inputs, inputs[1:])
-    found = mx.vjp(cpu._swiglu, inputs, inputs[1:])
+    found = mx.vjp(kernels.swiglu, inputs, inputs[1:])
     for ours, theirs in zip(sum(found, []), sum(expected, []), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=1e-5)
+
+
+def test_the_tilt_is_the_weighted_ridge_regression_of_the_heads_error():
+    random = np.random.default_rng(0)
+    head, gain, counts = normal(200, 32), np.exp(normal(32, seed=1) / 4), random.poisson(2, 200)
+    rounded = head + 0.1 * normal(200, 32, seed=2)
+    share = (counts / counts.sum() + 0.3 / 200)[:, None] / 1.3
+    error, rows = (x * gain - (x * gain * share).sum(0) for x in (head - rounded, rounded))
+    gram = (rows * share).T @ rows
+    expected = (error * share).T @ rows @ np.linalg.inv(gram + 0.1 * gram.trace() / 32 * np.eye(32))
+
+    weight = SimpleNamespace(shape=head.shape, read=mx.array(head).__getitem__)
+    floats = (mx.array(x, mx.float32) for x in (gain, counts))
+    tilt = Tilt.fit(weight, mx.array(rounded).__getitem__, *floats)
+    found = np.array(tilt.stream(mx.eye(32))) - np.eye(32)
+    assert np.linalg.norm(found - expected) < 0.12 * np.linalg.norm(expected)  # It is in 4 bits.
+    np.testing.assert_allclose(tilt.back(tilt.stream(mx.eye(32))), np.eye(32), atol=1e-5)

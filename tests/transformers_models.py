@@ -55,16 +55,14 @@ VISION = {
 }
 WINDOWS = {"layer_types": (SLIDING, FULL)}
 HYBRID = {"layer_types": (LINEAR, FULL)}
-MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": BASE, "mrope_section": [4, 6, 6]}}
+MROPE = {"rope_parameters": {"rope_theta": BASE, "mrope_section": [4, 6, 6]}}
 DIFFERENCES: dict[str, dict] = {
-    **dict.fromkeys(
-        "deepseek_v2 deepseek_v3 glm4_moe_lite minicpm3 mistral4".split(), MHA
-    ),
-    **dict.fromkeys("afmoe exaone4 exaone_moe olmo3".split(), WINDOWS),
-    **dict.fromkeys("qwen3_next qwen3_5_text qwen3_5_moe_text olmo_hybrid".split(), HYBRID),
-    **dict.fromkeys("qwen2_vl_text qwen2_5_vl_text qwen3_vl_text qwen3_vl_moe_text".split(), MROPE),
+    **dict.fromkeys(["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "minicpm3", "mistral4"], MHA),
+    **dict.fromkeys(["afmoe", "exaone4", "exaone_moe", "olmo3"], WINDOWS),
+    **dict.fromkeys(["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid"], HYBRID),
+    **{f"qwen{kind}_text": MROPE for kind in ("2_vl", "2_5_vl", "3_vl", "3_vl_moe")},
     # mlx-lm's models of these types are always tied.
-    **dict.fromkeys("cohere gemma gemma2".split(), TIED),
+    **dict.fromkeys(["cohere", "gemma", "gemma2"], TIED),
     # With few heads, the indexer's scores tie at zero.
     **dict.fromkeys(["deepseek_v32", "glm_moe_dsa"], MHA | {"index_n_heads": 32}),
     "bailing_hybrid": MHA | HYBRID,
@@ -84,7 +82,7 @@ DIFFERENCES: dict[str, dict] = {
     "gptj": {"rotary_dim": 16, "n_inner": None},
     "granitemoehybrid": {"layer_types": ("mamba", "attention"), "position_embedding_type": "rope"},
     "jamba": tiny_configs.DIFFERENCES["jamba"],
-    "kimi_linear": MHA | HYBRID | {"linear_num_heads": 2, "linear_head_dim": 64, "q_lora_rank": None},
+    "kimi_linear": MHA | HYBRID | {"linear_num_heads": 2, "q_lora_rank": None},
     "lfm2": {"layer_types": ("conv", FULL), **TIED},
     "lfm2_moe": {"layer_types": ("conv", FULL), **TIED},
     "llama4_text": {"num_experts_per_tok": 1, "num_hidden_layers": 4},

@@ -9,7 +9,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from ..model.cpu import quick_kernels, softmax_terms
+from ..model.intercept import replaced
+from ..model.kernels import softmax_terms, substitutes
 from .openings import DOCUMENTS, QUESTIONS
 
 
@@ -42,7 +43,7 @@ def write(
     """
     random = np.random.default_rng(seed)
     starts, ends = openings(tokenizer, random), set(tokenizer.eos_token_ids)
-    tokens = np.zeros(shape, np.int32)
+    tokens, kernels = np.zeros(shape, np.int32), substitutes(model)
     for first in range(0, shape[0], batch_size):
         rows = tokens[first : first + batch_size]
         pending = [list(next(starts)) for _ in rows]
@@ -52,7 +53,7 @@ def write(
                 if not queue:
                     queue += [drawn[row], *(next(starts) if drawn[row] in ends else [])]
                 rows[row, position] = queue.pop(0)
-            with quick_kernels():
+            with replaced(kernels):
                 logits = model(mx.array(rows[:, position : position + 1]), cache=cache)
             terms = softmax_terms(logits[:, -1].astype(mx.float32))[0]
             drawn = draw(terms, mx.array(random.random(len(rows)), mx.float32)).tolist()

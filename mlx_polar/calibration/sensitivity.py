@@ -16,16 +16,16 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..model.blocks import run_block, stream_of
-from ..model.cpu import softmax_terms
 from ..model.intercept import intercept
+from ..model.kernels import softmax_terms
 from ..model.scoring import slices
 from ..quant import two_sided
 from ..quant.chunks import Tensors, runs
-from ..quant.feedback import feedback, round_alone
-from ..quant.grids import Grid, Mxfp4
+from ..quant.gptq import factorize
+from ..quant.grids.grid import Grid
+from .ranks import Ranks
 from .sampling import draw
 from .streams import Stream
-from .team import Team
 
 BATCH_TOKENS = 1024
 TWO_SIDED_ROWS = 4096
@@ -37,9 +37,9 @@ UNCANCELLED = 0.5
 class Sensitivity:
     """Measures on one clean stream, which it advances through the model and then walks back."""
 
-    def __init__(self, stream: Stream, choices: Mapping[str, Sequence[Grid]], team: Team):
-        self.stream, self.choices, self.team = stream, choices, team
-        self.count = team.sum(mx.array(float(sum(t.size for t in stream.tokens.values())))).item()
+    def __init__(self, stream: Stream, choices: Mapping[str, Sequence[Grid]], ranks: Ranks):
+        self.stream, self.choices, self.ranks = stream, choices, ranks
+        self.count = ranks.sum(mx.array(float(sum(t.size for t in stream.tokens.values())))).item()
         self.costs: dict[str, mx.array] = defaultdict(lambda: mx.array(0.0))
         """The predicted KL of each of a layer's choices."""
         self.entry_energy: dict[str, mx.array] = defaultdict(lambda: mx.array(0.0))
@@ -72,7 +72,7 @@ class Sensitivity:
             cotangent = mx.concatenate(pulled).reshape(states.shape)
             self.stream.store_gradient(batch, mx.vjp(final, [hidden], [cotangent])[1][0])
         if path in self.choices:
-            self._price(path, self.team.sum(sums))
+            self._price(path, self.ranks.sum(sums))
 
     def block(self, index: int) -> Tensors:
         """Take the gradients back through a block. Gives A for its two-sided layers."""
@@ -98,21 +98,21 @@ class Sensitivity:
                 else:
                     energy[path] = energy[path] + _noise_energy(y, g)
             mx.eval(sums, energy, dict(self.entry_energy))
-        sums = self.team.sum(dict(sorted(sums.items())))
+        sums = self.ranks.sum(dict(sorted(sums.items())))
         for path in sums:
             self._price(path, sums[path])
-        self._price_plainly(self.team.sum(energy))
+        self._price_plainly(self.ranks.sum(energy))
         return {path: s["outputs"] for path, s in sums.items() if s["outputs"].ndim == 2}
 
     def finish(self) -> Tensors:
         """Every layer's costs, the same on all ranks."""
         network = self.stream.network
-        entry = {path: self.entry_energy[path] * UNCANCELLED for path in network.outer}
-        self._price_plainly(self.team.sum(entry))
+        entry = {path: self.entry_energy[path] * UNCANCELLED for path in network.outer_layers}
+        self._price_plainly(self.ranks.sum(entry))
         costs = {
             path: self.costs[path] + mx.zeros(len(self.choices[path])) for path in self.choices
         }
-        return {p: c / self.team.size for p, c in self.team.sum(costs).items()}
+        return {p: c / self.ranks.size for p, c in self.ranks.sum(costs).items()}
 
     def _price_plainly(self, energies: Mapping[str, mx.array]) -> None:
         """Price layers that are rounded without feedback, whose output gets plain noise."""
@@ -135,12 +135,12 @@ class Sensitivity:
                 return y + nudges[len(calls) - 1] if nudges else y
 
             calls.clear()
-            past = dataclasses.replace(stream.past(index, batch, hidden), entry=entry)
+            inputs = dataclasses.replace(stream.inputs(index, batch, hidden), entry=entry)
             with intercept((network.layers[p], functools.partial(nudge, p)) for p in paths):
-                return stream_of(run_block(network, index, past))
+                return stream_of(run_block(network, index, inputs))
 
         hidden = stream.hidden(index - 1, batch) if index else mx.array(0.0)
-        entry, cotangent = stream.past(0, batch).entry, stream.gradient(batch)
+        entry, cotangent = stream.inputs(0, batch).entry, stream.gradient(batch)
         run(hidden, entry, [])
         nudges = [mx.zeros(y.shape) for _, _, y in calls]
         loss = mx.grad(lambda *inputs: (run(*inputs) * cotangent).sum(), argnums=(0, 1, 2))
@@ -181,10 +181,8 @@ class Sensitivity:
 
 @functools.cache
 def _gaussian_noise(grid: Grid) -> float:
-    if isinstance(grid, Mxfp4):
-        return 0.0
     sample = mx.random.normal((2**17 // grid.group_size, grid.group_size), key=mx.random.key(0))
-    noise = (grid.dequantize(round_alone(sample, grid)) - sample).square().mean().item()
+    noise = (grid.dequantize(grid.round_alone(sample)) - sample).square().mean().item()
     # Error that is fed back widens the later weights, which tells at 2 and 3 bits.
     return noise * (1 + 4 * noise)
 
@@ -216,7 +214,7 @@ def _left_over(covariance: mx.array, variance: mx.array, damping: float) -> mx.a
     if covariance.ndim == 1:
         return (covariance * variance).sum() / (covariance.sum() + 1e-30)
     root = (variance / (variance.max() + 1e-30)).sqrt()
-    pivots = feedback((covariance * root * root[:, None])[None], len(root), damping).costs
+    pivots = factorize((covariance * root * root[:, None])[None], len(root), damping).costs
     return _left_over(mx.diag(covariance), variance, damping) * (pivots.mean() - damping)
 
 

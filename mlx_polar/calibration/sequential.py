@@ -1,19 +1,15 @@
 """Quantize a model in order, each layer on the output of the quantized layers before it."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
+from ..methods import Method
 from ..model.network import PASS_TOKENS, Network, batches
 from ..model.scoring import relative_error
-from ..model.survey import Survey
 from ..model.wiring import Stage
-from ..quant.chunks import remembered
-from ..quant.feedback import round_alone
-from ..quant.grids import Mxfp4
-from ..quant.quantized import Quantized
+from ..quant.quantized import Quantized, by_runs
 from .solver import Solver
 from .statistics import Observer, Statistics
 from .streams import Stream
@@ -26,114 +22,89 @@ KEPT_BYTES = 4e9
 
 @dataclass(frozen=True)
 class Calibrator:
-    """`method` is "cec", "rdq" (scales from drifted inputs) or "awq" (from clean ones)."""
-
-    method: str
-    survey: Survey
-    observer: Observer
+    method: Method
+    clean: Stream
+    drifted: Stream
+    batches: Sequence[int]
     solver: Solver
 
-    @property
-    def network(self) -> Network:
-        return self.solver.network
-
-    @property
-    def streams(self) -> tuple[Stream, Stream]:
-        return self.observer.clean, self.observer.drifted
-
-    def outer(self, open_network: Callable[[], Network]) -> dict[str, Quantized]:
-        """The embeddings go first, so that the blocks cancel their error."""
+    def embeddings(self, open_network: Callable[[], Network]) -> dict[str, Quantized]:
+        """These go first, so that the blocks cancel their error."""
+        network, survey = self.clean.network, self.clean.survey
         solved: dict[str, Quantized] = {}
-        for path in sorted(set(self.network.outer) - set(self.survey.last)):
-            self.network.load(path)
-            if path not in self.solver.plan:
+        for path in sorted(set(network.outer_layers) - set(survey.last)):
+            network.load(path)
+            if path not in self.solver.grids:
                 continue
-            if path == self.survey.head and self.method == "cec":
-                solved |= self.solver.cec([path], None, self._final_states(open_network))
+            if path == survey.head and self.method.gptq:
+                solved |= self.solver.gptq([path], None, [self._final_states(open_network)])
             else:
                 solved[path] = self._alone(path)
         return solved
 
-    def block(self, index: int) -> tuple[dict[str, Quantized], list[Stage]]:
+    def block(self, index: int) -> dict[str, Quantized]:
         """Quantize a block stage by stage and advance both streams. One past the last: the head."""
-        clean, drifted = self.streams
-        plan, stages, inner = self.solver.plan, self.survey.stages[index], index < self._depth
-        paths = self.network.layers_in(self.network.blocks[index]) if inner else []
-        staged = [path for stage in stages for path in stage.layers]
-        solved: dict[str, Quantized] = {}
-
-        def use(layers: dict[str, Quantized]) -> None:
-            solved.update(layers)
-            for path, layer in layers.items():
-                drifted.weights[path] = remembered(layer.read, self.network.layers[path].shape)
-
-        use({path: self._alone(path) for path in paths if path in plan and path not in staged})
-        self._choose_kept(stages)
+        network, stages = self.clean.network, self.clean.survey.stages[index]
+        inner, grids = index < len(network.blocks), self.solver.grids
+        staged = {path for stage in stages for path in stage.layers}
+        others = set(network.layers_in(network.blocks[index]) if inner else []) - staged
+        solved = {path: self._alone(path) for path in sorted(others & grids.keys())}
+        clean, drifted = self._keeping(stages)
+        drifted = drifted.using(solved)
         if inner:
             clean.advance(index)
         for stage in stages:
-            later = staged[staged.index(stage.layers[-1]) + 1 :]
-            if wanted := [path for path in stage.layers if path in plan]:
-                use(self._stage(index, stage, wanted, later))
+            if paths := [path for path in stage.layers if path in grids]:
+                observer = Observer(clean, drifted, index, self.batches, self.solver.ranks)
+                layers = self._stage(observer, stage, paths)
+                solved, drifted = solved | layers, drifted.using(layers)
         if inner:
             drifted.advance(index)
-        for stream in self.streams:
-            stream.forget_inputs()
-        for path in solved:
-            del drifted.weights[path]
-        return solved, stages
+        return solved
 
     def drift(self, index: int) -> float:
         """The typical relative error of the stream after a block, on the held-back samples."""
-        clean, drifted = (stream.hidden(index, HELD_BACK) for stream in self.streams)
-        return relative_error(drifted, clean)
+        return relative_error(*(s.hidden(index, HELD_BACK) for s in (self.drifted, self.clean)))
 
-    @property
-    def _depth(self) -> int:
-        return len(self.network.blocks)
-
-    def _stage(self, index: int, stage: Stage, paths: list[str], later: list[str]) -> dict:
-        observer, solver = self.observer, self.solver
-        if self.network.layers[paths[0]].is_routed:
-            if self.method != "cec" or any(isinstance(solver.plan[p], Mxfp4) for p in paths):
-                return {path: self._alone(path) for path in paths}
-            return solver.experts(paths, observer.experts(index, stage))
-        fold = stage.fold if len(paths) == len(stage.layers) else None
-        if self.method == "cec":
-            return solver.cec(paths, fold, observer.drift(index, stage, later))
+    def _stage(self, observer: Observer, stage: Stage, paths: list[str]) -> dict[str, Quantized]:
+        solver, fold = self.solver, stage.fold if len(paths) == len(stage.layers) else None
+        if self.method.gptq:
+            return solver.gptq(paths, fold, observer.statistics(stage))
         # The papers scale only the layers that follow a norm, unless scales can be stored.
-        fold = fold if fold and fold.offset is not None else None
-        if not solver.can_scale(paths, fold):
+        scalable = solver.format.stores_scales or (fold and fold.offset is not None)
+        if not scalable or solver.network.layers[paths[0]].is_routed:
             return {path: self._alone(path) for path in paths}
-        stream = observer.drifted if self.method == "rdq" else observer.clean
-        return solver.search(paths, fold, observer.inputs(stream, index, stage))
+        stream = getattr(observer, self.method.streams[0])
+        return solver.search(paths, fold, *observer.inputs(stream, stage))
 
     def _alone(self, path: str) -> Quantized:
-        grid = self.solver.plan[path]
-        rounding = functools.partial(round_alone, grid=grid) if self.method == "cec" else None
-        return self.network.layers[path].rounded(grid, rounding)
+        grid, layer = self.solver.grids[path], self.solver.network.layers[path]
+        return by_runs(layer, grid, grid.round_alone if self.method.gptq else None)
 
     def _final_states(self, open_network: Callable[[], Network]) -> Statistics:
         """The Hessian of a tied head's clean inputs. Half of the samples are plenty for it."""
-        n = self.network.layers[self.survey.head].shape[-1]
-        hessian, own = mx.zeros((n, n)), self.observer.batches
-        chosen = [self.observer.clean.tokens[batch] for batch in own[: (len(own) + 1) // 2]]
+        n = self.clean.network.layers[self.clean.survey.head].shape[-1]
+        hessian, own = mx.zeros((n, n)), self.batches
+        chosen = [self.clean.tokens[batch] for batch in own[: (len(own) + 1) // 2]]
         for tokens in batches(mx.concatenate(chosen), PASS_TOKENS) if chosen else []:
             x = open_network().forward(tokens).flatten(0, 1)
             hessian = mx.addmm(hessian, x.T, x)
             mx.eval(hessian)
-        return Statistics(self.observer.team.sum(hessian))
+        return Statistics(self.solver.ranks.sum(hessian)[None])
 
-    def _choose_kept(self, stages: list[Stage]) -> None:
-        """Keep the inputs of the layers that end a branch, so that a branch is computed once."""
-        (clean, drifted), room = self.streams, KEPT_BYTES
+    def _keeping(self, stages: list[Stage]) -> tuple[Stream, Stream]:
+        """Both streams, keeping the inputs of the layers that end a branch to compute it once."""
+        room = KEPT_BYTES
+        keep: dict[str, list[str]] = {"drifted": [], "clean": []}
         for stage in stages:
-            path = stage.layers[0]
-            *experts, rows, n = self.network.layers[path].shape
-            if experts or len(stage.layers) > 1 or rows != self.survey.width:
+            *experts, rows, n = self.clean.network.layers[stage.layers[0]].shape
+            if experts or len(stage.layers) > 1 or rows != self.clean.survey.width:
                 continue
-            for stream in [drifted] if stage is stages[-1] and stage.gain else [drifted, clean]:
-                size = 4 * n * sum(tokens.size for tokens in stream.tokens.values())
+            for name in ["drifted"] if stage is stages[-1] and stage.gain else keep:
+                size = 4 * n * sum(tokens.size for tokens in getattr(self, name).tokens.values())
                 if size <= room:
-                    stream.keep.add(path)
+                    keep[name].append(stage.layers[0])
                     room -= size
+        self.clean.forget_inputs()
+        self.drifted.forget_inputs()
+        return replace(self.clean, keep=keep["clean"]), replace(self.drifted, keep=keep["drifted"])

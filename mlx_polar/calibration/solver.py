@@ -1,4 +1,4 @@
-"""Turn a stage's statistics into quantized layers."""
+"""Turn a stage's statistics into quantized layers: by the whole recipe, or by AWQ's search."""
 
 import functools
 import itertools
@@ -7,159 +7,163 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from ..formats.format import Format
 from ..model.folds import Fold
 from ..model.network import Network
 from ..quant import scales
 from ..quant.chunks import ALL, Tensors, join, runs
-from ..quant.feedback import Feedback, feedback, round_with_feedback
-from ..quant.grids import Grid, Polar
+from ..quant.gptq import Factor, factorize, round_weight
+from ..quant.grids.grid import Grid
 from ..quant.hadamard import signs
 from ..quant.linalg import ridge
 from ..quant.quantized import Quantized, by_runs
 from ..quant.two_sided import round_two_sided
+from .ranks import Ranks
 from .statistics import Statistics
-from .team import Team
 
-_RUN = 2**26
+RUN = 2**26
 """Weights rounded at once, which takes 16 bytes each. A run costs a GPU two launches a column."""
-_RUN_ROWS = 16_384
+RUN_ROWS = 16_384
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """Round each `target(path, batch, rows)`, (batch, rows, n), against Hessians (batch, n, n)."""
+
+    target: Callable[[str, slice, slice], mx.array]
+    hessian: mx.array
+    damping: float
+    scales: mx.array | None
 
 
 @dataclass(frozen=True)
 class Solver:
     network: Network
-    plan: Mapping[str, Grid]
+    grids: Mapping[str, Grid]
+    format: Format
     dtype: mx.Dtype
-    team: Team
-    contexts: int
-    """How many of the calibration tokens are not repeats. Fewer call for more caution."""
+    ranks: Ranks
+    distinct_tokens: int
+    """The calibration tokens that are not repeats. Fewer call for more damping."""
     thorough: bool
-    outputs: Callable[[str], mx.array | None]
-    """A layer's output-side statistics, if it has any."""
+    output_hessians: Mapping[str, mx.array]
+    """For the layers that are rounded two-sided."""
 
-    def cec(self, paths: list[str], fold: Fold | None, stats: Statistics) -> dict[str, Quantized]:
-        """Cancel the drift, scale the channels, and round with error feedback.
-
-        It empties `stats` as it goes: at 12,288 channels each matrix is 0.6 GB.
-        """
-        layers, n = self.network.layers, stats.hessian.shape[-1]
-        scarcity, writes = n / self.contexts, stats.miss is not None
-        damping = 0.04 + 0.5 * scarcity
-        correction = stats.miss if writes else stats.cross
-        stats.cross = stats.miss = None
-        if correction is not None:
-            # A layer's input says much about its own drift, and little about the stream's.
-            caution = 0.4 + 12 * scarcity if writes else 0.02 + 2 * scarcity
-            correction = ridge(correction, stats.hessian, caution)
-
-        def target(path: str, rows: slice) -> mx.array:
-            weight = layers[path].read(rows)
-            if correction is not None:
-                weight = weight + (correction[rows] if writes else weight @ correction)
-            return weight if s is None else weight * s
-
-        weights = [layers[path] for path in paths]
-        s = self._scales(
-            paths, fold, lambda pool: scales.balanced(stats.hessian, weights, damping, pool)
-        )
-        if s is not None:
-            if isinstance(self.plan[paths[0]], Polar):
-                s = s * signs(n)  # Free, and no structure in the weights survives it.
-            stats.hessian = stats.hessian / s / s[:, None]
-            mx.eval(stats.hessian)
-
-        solved: dict[str, Tensors] = {}
-        for size in sorted({self.plan[path].group_size for path in paths}):
-            members = [path for path in paths if self.plan[path].group_size == size]
-            plan = self._feedback(stats.hessian[None], self.plan[members[0]], damping)
-            solved |= self._round(members, plan, target)
-        return {path: Quantized(self.plan[path], solved[path], s) for path in paths}
+    def gptq(
+        self, paths: list[str], fold: Fold | None, statistics: Iterable[Statistics]
+    ) -> dict[str, Quantized]:
+        """Cancel the drift, scale the channels, and round with error feedback."""
+        parts: list[Mapping[str, Tensors]] = []
+        # Through `map`, statistics are freed once used: at 12,288 channels each is 0.6 GB.
+        for problem in map(functools.partial(self._pose, paths, fold), statistics):
+            batch, n, _ = problem.hessian.shape
+            rows = sum(self.network.layers[path].shape[-2] for path in paths)
+            for run in runs((batch, max(rows, n), n), RUN // 2):
+                parts.append(self._round(paths, problem, run))
+        solved = {}
+        for path in paths:
+            tensors = join(part[path] for part in parts)
+            if not self.network.layers[path].is_routed:
+                tensors = {name: x[0] for name, x in tensors.items()}
+            solved[path] = Quantized(self.grids[path], tensors, problem.scales)
+        return solved
 
     def search(
-        self, paths: list[str], fold: Fold | None, stats: Statistics
+        self, paths: list[str], fold: Fold | None, hessian: mx.array, magnitude: mx.array
     ) -> dict[str, Quantized]:
         """AWQ's scale search, then nearest rounding."""
-        pairs = [(self.network.layers[path], self.plan[path]) for path in paths]
-        choose = functools.partial(scales.searched, stats.hessian, stats.magnitude, pairs)
-        s = self._scales(paths, fold, choose)
+        pairs = [(self.network.layers[path], self.grids[path]) for path in paths]
+        s = self._scales(fold, functools.partial(scales.searched, hessian, magnitude, pairs))
         return {path: by_runs(*pair, scales=s) for path, pair in zip(paths, pairs, strict=True)}
 
-    def experts(self, paths: list[str], hessians: Iterable[tuple[slice, mx.array]]) -> dict:
-        """Round stacks of experts with error feedback, as many at once as memory allows."""
-        _, rows, n = self.network.layers[paths[0]].shape
-        parts: dict[str, list[Tensors]] = {path: [] for path in paths}
-        for observed, hessian in hessians:
-            for run in runs((len(hessian), max(rows, n), n), _RUN // 2):
-                chosen = slice(observed.start + run.start, observed.start + run.stop)
-                plan_for = functools.cache(lambda grid: self._feedback(hessian[run], grid, 0.1))
-                for path in paths:
-                    grid, weight = self.plan[path], self.network.layers[path].read(chosen)
-                    parts[path].append(self._rows(plan_for(grid), grid, weight))
-                    mx.eval(parts[path])
-        return {path: Quantized(self.plan[path], join(parts[path])) for path in paths}
+    def _pose(self, paths: list[str], fold: Fold | None, stats: Statistics) -> _Problem:
+        layers, hessian, experts = self.network.layers, stats.hessian, stats.experts
+        routed, n = layers[paths[0]].is_routed, hessian.shape[-1]
+        load = n / self.distinct_tokens  # Channels for each token.
+        damping = 0.1 if routed else 0.04 + 0.5 * load
+        # A layer's input says much about its own drift, and little about the stream's.
+        factor = term = s = None
+        if stats.input_drift is not None:
+            factor = ridge(stats.input_drift, hessian, 0.02 + 2 * load)
+        if stats.stream_drift is not None:
+            term = ridge(stats.stream_drift, hessian, 0.4 + 12 * load)
+        if not routed:
+            weights = [layers[path] for path in paths]
+            s = self._scales(fold, functools.partial(scales.balanced, hessian[0], weights, damping))
+        if s is not None:
+            # Random signs make the grid's Hadamard transform a randomized one.
+            s = s * signs(n) if self.format.stores_scales else s
+            hessian = hessian / s / s[:, None]
+            mx.eval(hessian)
 
-    def can_scale(self, paths: list[str], fold: Fold | None) -> bool:
-        """Channel scales must be folded, except in the Polar format, which stores them."""
-        return fold is not None or isinstance(self.plan[paths[0]], Polar)
+        def target(path: str, batch: slice, rows: slice) -> mx.array:
+            chosen = slice(experts.start + batch.start, experts.start + batch.stop)
+            weight = layers[path].read(chosen)[:, rows] if routed else layers[path].read(rows)[None]
+            weight = weight if factor is None else weight + weight @ factor[batch]
+            weight = weight if term is None else weight + term[batch, rows]
+            return weight if s is None else weight * s
 
-    def _scales(self, paths: list[str], fold: Fold | None, choose: Callable) -> mx.array | None:
+        return _Problem(target, hessian, damping, s)
+
+    def _scales(self, fold: Fold | None, choose: Callable) -> mx.array | None:
         """The chosen scales as they can be stored or folded, or None if they can be neither."""
-        if not self.can_scale(paths, fold):
-            return None
-        if fold is None or isinstance(self.plan[paths[0]], Polar):
+        if self.format.stores_scales:
             return choose(lambda values: values).astype(mx.float16).astype(mx.float32)
+        if fold is None:
+            return None
         s = choose(fold.pool)
-        if fold.producer in self.plan and self.plan[fold.producer].bits == 8:
+        if fold.producer in self.grids and self.grids[fold.producer].bits == 8:
             # Rounding its scales again would cost an 8-bit layer more than its codes do.
             return 2 ** mx.round(mx.log2(s))
         return fold.storable(s, self.network.parameters(fold.producer), self.dtype)
 
-    def _feedback(self, hessian: mx.array, grid: Grid, damping: float) -> Feedback:
-        if isinstance(grid, Polar):  # For other grids this would only cost a transposed copy.
-            hessian = grid.basis(grid.basis(hessian).swapaxes(1, 2))
-        return feedback(hessian, grid.group_size, damping)
+    def _round(self, paths: list[str], problem: _Problem, batch: slice) -> dict[str, Tensors]:
+        def read(path: str, rows: slice) -> mx.array:
+            return problem.target(path, batch, rows)
 
-    def _round(self, paths: list[str], plan: Feedback, target: Callable) -> dict[str, Tensors]:
+        solved: dict[str, Tensors] = {}
+        for size in sorted({self.grids[path].group_size for path in paths}):
+            members = [path for path in paths if self.grids[path].group_size == size]
+            hessian = self.grids[members[0]].hessian(problem.hessian[batch])
+            solved |= self._round_layers(members, factorize(hessian, size, problem.damping), read)
+        return solved
+
+    def _round_layers(self, paths: list[str], factor: Factor, read: Callable) -> dict[str, Tensors]:
         solved: dict[str, Tensors] = {}
         stacks: dict[Grid, list[str]] = {}
         for path in paths:
-            grid, outputs = self.plan[path], self.outputs(path)
+            grid, outputs = self.grids[path], self.output_hessians.get(path)
             if outputs is None:
                 stacks[grid] = [*stacks.get(grid, []), path]
                 continue
-            rows = functools.partial(self._matrix, plan, grid)
+            rows = functools.partial(self._round_rows, factor, grid)
             batches = 16 if self.thorough else 8
-            solved[path] = round_two_sided(target(path, ALL), outputs, grid, rows, batches)
+            solved[path] = round_two_sided(read(path, ALL)[0], outputs, grid, rows, batches)
         # Layers with one input and one grid are rounded as one matrix.
         for grid, members in stacks.items():
-            heights = [self.network.layers[path].shape[0] for path in members]
-            pieces = _stacked(members, heights, plan.order.shape[1], target)
-            tensors = join(self._matrix(plan, grid, piece) for piece in pieces)
-            for path, stop, height in zip(
-                members, itertools.accumulate(heights), heights, strict=True
-            ):
-                solved[path] = {name: x[stop - height : stop] for name, x in tensors.items()}
+            heights = [self.network.layers[path].shape[-2] for path in members]
+            pieces = _stacked(members, heights, factor.order.size, read)
+            tensors = join((self._round_rows(factor, grid, piece) for piece in pieces), 1)
+            stops = itertools.accumulate(heights)
+            for path, stop, height in zip(members, stops, heights, strict=True):
+                solved[path] = {name: x[:, stop - height : stop] for name, x in tensors.items()}
         mx.eval(solved)
         return solved
 
-    def _matrix(self, plan: Feedback, grid: Grid, weight: mx.array) -> Tensors:
-        return {name: x[0] for name, x in self._rows(plan, grid, weight[None]).items()}
-
-    def _rows(self, plan: Feedback, grid: Grid, weight: mx.array) -> Tensors:
+    def _round_rows(self, factor: Factor, grid: Grid, weight: mx.array) -> Tensors:
         trials = 7 if self.thorough else 3
-        work = functools.partial(round_with_feedback, plan=plan, grid=grid, trials=trials)
-        return self.team.by_rows(work, grid.basis(weight))
+        work = functools.partial(round_weight, factor=factor, grid=grid, trials=trials)
+        return self.ranks.by_rows(work, grid.basis(weight))
 
 
 def _stacked(paths: list[str], heights: list[int], n: int, read: Callable) -> Iterator[mx.array]:
-    """Runs of rows of the layers, as if they were one above the other."""
+    """Runs of rows of the layers, as if they were one above the other. A row has n values."""
     starts = [0, *itertools.accumulate(heights)]
-    for run in runs((starts[-1], n), min(_RUN, _RUN_ROWS * n)):
+    for run in runs((starts[-1], n), min(RUN, RUN_ROWS * n)):
         spans = zip(paths, starts, starts[1:], strict=False)
-        yield mx.concatenate(
-            [
-                read(path, slice(max(run.start - low, 0), run.stop - low))
-                for path, low, high in spans
-                if low < run.stop and run.start < high
-            ]
-        )
+        pieces = [
+            read(path, slice(max(run.start - low, 0), run.stop - low))
+            for path, low, high in spans
+            if low < run.stop and run.start < high
+        ]
+        yield mx.concatenate(pieces, 1)

@@ -1,7 +1,7 @@
-"""What a stage's inputs look like on the clean and the drifted stream, summed batch by batch."""
+"""The Hessians of a stage's inputs on the clean and the drifted stream, summed batch by batch."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 
@@ -9,50 +9,60 @@ from ..model.blocks import stream_of
 from ..model.experts import routed
 from ..model.wiring import Stage
 from ..quant.chunks import runs
+from .ranks import Ranks
 from .streams import Stream
-from .team import Team
 
 EXPERT_HESSIANS = 2**27
 """Values gathered in one pass over the batches."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Statistics:
-    """Sums over tokens, which are rows here: x is the clean input and x̂ the drifted one."""
+    """Sums over tokens, which are rows here: x is the clean input and x̂ the drifted one.
+
+    The first axis is over some of a layer's experts, or has length 1.
+    """
 
     hessian: mx.array
-    """x̂ᵀx̂, (n, n)."""
-    magnitude: mx.array | None = None
-    """Σ|x̂|, (n,), for the scale search."""
-    cross: mx.array | None = None
-    """(x − x̂)ᵀx̂, (n, n), for a stage that does not write to the stream."""
-    miss: mx.array | None = None
-    """(y − ŷ)ᵀx̂, (rows, n), for one that does: y is the stream after the write."""
+    """x̂ᵀx̂, (batch, n, n)."""
+    input_drift: mx.array | None = None
+    """(x − x̂)ᵀx̂, (batch, n, n), for a stage that does not write to the stream."""
+    stream_drift: mx.array | None = None
+    """(y − ŷ)ᵀx̂, (batch, rows, n), for one that does: y is the stream after the write."""
+    experts: slice = field(default_factory=lambda: slice(0, 1))
 
 
 @dataclass(frozen=True)
 class Observer:
-    """Runs the calibration batches of one block up to a stage."""
+    """Runs the calibration batches of block `index` up to a stage."""
 
     clean: Stream
     drifted: Stream
+    index: int
     batches: Sequence[int]
-    team: Team
+    ranks: Ranks
 
-    def inputs(self, stream: Stream, index: int, stage: Stage) -> Statistics:
-        """The statistics of one stream alone."""
+    def inputs(self, stream: Stream, stage: Stage) -> tuple[mx.array, mx.array]:
+        """xᵀx and Σ|x| on one stream."""
         path = stage.layers[0]
         n = stream.network.layers[path].shape[-1]
         hessian, magnitude = mx.zeros((n, n)), mx.zeros(n)
         for batch in self.batches:
-            x = _rows(stream.run(index, batch, [path])[1][path][0])
+            x = _rows(stream.run(self.index, batch, [path])[1][path][0])
             hessian, magnitude = mx.addmm(hessian, x.T, x), magnitude + mx.abs(x).sum(0)
             mx.eval(hessian, magnitude)
-        return Statistics(*self.team.sum([hessian, magnitude]))
+        return self.ranks.sum((hessian, magnitude))
 
-    def drift(self, index: int, stage: Stage, later: Sequence[str]) -> Statistics:
-        """The statistics of both streams. `later` are the layers of the stages still to come."""
-        path = stage.layers[0]
+    def statistics(self, stage: Stage) -> Iterator[Statistics]:
+        """Those of a plain stage, or of each run of a stage's experts."""
+        if self.clean.network.layers[stage.layers[0]].is_routed:
+            return self._experts(stage)
+        return map(self._drift, [stage])
+
+    def _drift(self, stage: Stage) -> Statistics:
+        path, index = stage.layers[0], self.index
+        staged = [path for stage in self.clean.survey.stages[index] for path in stage.layers]
+        later = staged[staged.index(stage.layers[-1]) + 1 :]
         rows, n = self.clean.network.layers[path].shape
         hessian, other = mx.zeros((n, n)), mx.zeros((rows if stage.gain else n, n))
         for batch in self.batches:
@@ -69,11 +79,11 @@ class Observer:
                 x, gap = x * weight, (aim - _rows(stream_of(after))) * (weight / stage.gain)
             hessian, other = mx.addmm(hessian, x.T, x), mx.addmm(other, gap.T, x)
             mx.eval(hessian, other)
-        hessian, other = self.team.sum([hessian, other])
-        return Statistics(hessian, miss=other) if stage.gain else Statistics(hessian, cross=other)
+        hessian, other = self.ranks.sum([hessian[None], other[None]])
+        return Statistics(hessian, None, other) if stage.gain else Statistics(hessian, other)
 
-    def experts(self, index: int, stage: Stage) -> Iterator[tuple[slice, mx.array]]:
-        """Runs of experts, with the Hessians (experts, n, n) of the drifted tokens routed to them.
+    def _experts(self, stage: Stage) -> Iterator[Statistics]:
+        """The Hessian of the drifted tokens routed to each expert.
 
         Each also gets the mean of them all, worth n tokens, which decides where tokens are few.
         """
@@ -83,7 +93,7 @@ class Observer:
         for run in runs((total, n, n), EXPERT_HESSIANS):
             own = dict.fromkeys(range(run.start, run.stop), mx.zeros((n, n)))
             for batch in self.batches:
-                groups, _ = routed(*self.drifted.run(index, batch, [path])[1][path][:2])
+                groups, _ = routed(*self.drifted.run(self.index, batch, [path])[1][path][:2])
                 for expert in own.keys() & groups.keys():
                     own[expert] = mx.addmm(own[expert], groups[expert].T, groups[expert])
                 if not run.start:
@@ -91,11 +101,11 @@ class Observer:
                     pooled, count = mx.addmm(pooled, x.T, x), count + len(x)
                 mx.eval(own, pooled)
             if not run.start:
-                pooled, count = self.team.sum([pooled, count])
-            hessians = self.team.sum(mx.stack(list(own.values()))) + pooled * (n / count)
+                pooled, count = self.ranks.sum([pooled, count])
+            hessians = self.ranks.sum(mx.stack(list(own.values()))) + pooled * (n / count)
             del own
             mx.eval(hessians)
-            yield run, hessians
+            yield Statistics(hessians, experts=run)
 
 
 def _rows(x: mx.array) -> mx.array:

@@ -1,44 +1,52 @@
 """A residual stream over the calibration tokens, kept on disk and advanced a block at a time."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
-from ..model.blocks import Past, enter, refill, run_block, stream_of
+from ..model.blocks import BlockInputs, enter, refill, run_block, stream_of
 from ..model.intercept import Handler, intercept
 from ..model.network import Network, arrays_in
 from ..model.survey import Survey
 from ..model.wiring import silence
-from ..quant.chunks import Reader
+from ..quant.chunks import Reader, remembered
+from ..quant.quantized import Quantized
 
 BATCH_TOKENS = 2048
 
 
+@dataclass(frozen=True)
 class Stream:
     """The state of each batch before each block, in one file. Memory holds one batch."""
 
-    def __init__(
-        self, folder: Path, network: Network, survey: Survey, tokens: Mapping[int, mx.array]
-    ):
-        folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.network, self.survey, self.tokens = folder, network, survey, tokens
-        self.weights: dict[str, Reader] = {}
-        """What this stream uses instead of the network's own weights."""
-        self.keep: set[str] = set()
-        """The layers whose inputs are stored once seen, so that later stages start from there."""
-        self._kept: dict[int, set[str]] = {}
+    folder: Path
+    network: Network
+    survey: Survey
+    tokens: Mapping[int, mx.array]
+    weights: Mapping[str, Reader] = field(default_factory=dict)
+    """What this stream uses instead of the network's own weights."""
+    keep: Sequence[str] = ()
+    """The layers whose inputs are stored once seen, so that later stages start from there."""
+
+    def using(self, layers: Mapping[str, Quantized]) -> "Stream":
+        """The same stream, through these quantized layers too."""
+        shapes = {path: self.network.layers[path].shape for path in layers}
+        readers = {path: remembered(layer.read, shapes[path]) for path, layer in layers.items()}
+        return replace(self, weights={**self.weights, **readers})
 
     def enter(self) -> None:
         """Run and store what precedes the first block."""
+        self.folder.mkdir(exist_ok=True)
         for batch, tokens in self.tokens.items():
             with self.network.using(self.weights):
                 entry = enter(self.network, tokens)
             mx.save_safetensors(self.entry_file(batch), entry)
 
-    def past(self, index: int, batch: int, hidden: mx.array | None = None) -> Past:
+    def inputs(self, index: int, batch: int, hidden: mx.array | None = None) -> BlockInputs:
         """What precedes block `index`, with `hidden` in place of the stream if given."""
         if hidden is None and index:
             hidden = self.hidden(index - 1, batch)
@@ -49,7 +57,7 @@ class Stream:
             sides = mx.load(self._file(f"sides{earlier}", batch)) if count > 1 else {}
             return refill(template, [hidden, *(sides[str(i)] for i in range(1, count))])
 
-        return Past(self.tokens[batch], mx.load(self.entry_file(batch)), output)
+        return BlockInputs(self.tokens[batch], mx.load(self.entry_file(batch)), output)
 
     def hidden(self, index: int, batch: int) -> mx.array:
         """The stream after block `index`."""
@@ -64,7 +72,7 @@ class Stream:
         hidden: mx.array | None = None,
     ) -> tuple[Any, dict[str, tuple]]:
         """A block's lazy output, and the arguments of the watched layers."""
-        kept, seen = self._kept.setdefault(batch, set()), {}
+        kept, seen = {p for p in self.keep if self._file(f"input-{p}", batch).exists()}, {}
         known = {path: self._read(f"input-{path}", batch) for path in kept}
 
         def handler(path: str) -> Handler:
@@ -78,10 +86,9 @@ class Stream:
         handlers = [(layers[path], handler(path)) for path in {*watched, *known}]
         handlers += [(layers[path], silence) for path in silent]
         with self.network.using(self.weights), intercept(handlers):
-            output = run_block(self.network, index, self.past(index, batch, hidden))
-        for path in sorted(self.keep.intersection(watched) - kept):
+            output = run_block(self.network, index, self.inputs(index, batch, hidden))
+        for path in sorted({*self.keep}.intersection(watched) - kept):
             self._write(f"input-{path}", batch, seen[path][0])
-            kept.add(path)
         return output, seen
 
     def advance(self, index: int) -> None:
@@ -106,7 +113,6 @@ class Stream:
             self._file(f"hidden{index}", batch).unlink(missing_ok=True)
 
     def forget_inputs(self) -> None:
-        self.keep, self._kept = set(), {}
         for file in self.folder.glob("input-*"):
             file.unlink()
 

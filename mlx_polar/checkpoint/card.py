@@ -7,18 +7,14 @@ import textwrap
 from pathlib import Path
 
 from .. import __version__
+from ..formats.format import Format
 from ..options import Options, flag
 from ..progress import gigabytes
 
-_RUNS = {
-    "affine": "mlx_lm.generate --model",
-    "dense": "mlx_lm.generate --model",
-    "polar": "mlx_polar.generate --model",
-}
 _NOT_RECIPE = ("dry_run", "upload_repo")
 
 
-def write_card(folder: Path, model: str, options: Options, report: dict) -> None:
+def write_card(folder: Path, model: str, options: Options, format: Format, report: dict) -> None:
     """Local paths are cut to their last part, as the card may be published."""
     local = Path(model).expanduser().exists()
     name = Path(model).expanduser().resolve().name if local else model
@@ -33,35 +29,29 @@ def write_card(folder: Path, model: str, options: Options, report: dict) -> None
         figures["KL from the source, nats a token"] = f"{report['kl']:.4f}"
         figures["Top-1 agreement with the source"] = f"{report['top1']:.1%}"
         figures["Held-back tokens that these come from"] = f"{report['tokens']:,}"
+    runner = "mlx_polar" if format.model_file else "mlx_lm"
     sections = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items()) + "---",
-        f"# An MLX model in the {options.format} format",
+        f"# An MLX model in the {format.name} format",
         f"Made with mlx-polar {__version__}:",
         _code(["mlx_polar.convert", "--model", name, *_arguments(options)]),
         "| | |\n| --- | --- |\n" + "\n".join(f"| {k} | {v} |" for k, v in figures.items()),
         *(f"mlx-lm ignores {setting}." for setting in report["ignored"]),
         "To run it:",
-        f'    {_RUNS[str(options.format)]} THIS_MODEL --prompt "Hello"',
+        f'    {runner}.generate --model THIS_MODEL --prompt "Hello"',
     ]
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", "utf-8")
 
 
 def _arguments(options: Options) -> list[str]:
     values = dataclasses.asdict(options)
-    unused = set(_NOT_RECIPE)
-    if options.sized or options.format == "dense":
-        unused |= {"bits", "group_size"}
-    if options.recipe:
-        unused.add("bits")
-    if not options.calibrated:
-        unused |= {"num_samples", "sequence_length", "seed"}
     if options.calibration:
         values["calibration"] = Path(options.calibration).name
     arguments = [] if values.pop("rotate") else ["--no-rotate"]
-    for pattern, bits in values.pop("layer_bits").items():
+    for pattern, bits in (values.pop("layer_bits") or {}).items():
         arguments += ["--layer-bits", f"{pattern}={bits}"]
     for name, value in values.items():
-        if name not in unused and value is not None and value is not False and value != "normal":
+        if name not in _NOT_RECIPE and options.given(name):
             arguments += [flag(name)] if value is True else [flag(name), str(value)]
     return arguments
 

@@ -9,9 +9,10 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from .. import formats
 from ..errors import PolarError
 from ..model.network import Network
-from . import download, loader, polar_format, source
+from . import download, loader, source
 from .translation.guard import ignored_settings
 
 
@@ -23,11 +24,12 @@ class Checkpoint:
         source.preview(name, revision, trust_remote_code)
         self.folder = download.locate(name, revision)
         model, self.config = loader.open_model(self.folder, trust_remote_code)
-        polar_format.verify(self.folder, self.config)
+        self.format = formats.stored_in(self.config)
+        self.format.verify(self.folder, self.config)
         self.ignored = ignored_settings(model, source.read_config(self.folder, True, False))
         """The settings that mlx-lm's model leaves out."""
-        self.outline = Network(model)
-        """A network that is never run: it gives paths and shapes."""
+        self.meta = Network(model)
+        """For paths and shapes, like a model on PyTorch's meta device. It is never run."""
 
     def model(self) -> nn.Module:
         """A new lazy model, as mlx-lm loads it."""
@@ -47,15 +49,15 @@ class Checkpoint:
 
     @property
     def dtype(self) -> mx.Dtype:
-        """The type of most of its floats, Polar's own aside."""
-        own = (".norms", ".channel_scales") if "polar" in self.config else ()
-        types = [dtype for name, dtype in self.outline.dtypes.items() if not name.endswith(own)]
+        """The type of most of its floats, the format's own aside."""
+        own = self.format.own_floats
+        types = [dtype for name, dtype in self.meta.dtypes.items() if not name.endswith(own)]
         return statistics.mode([t for t in types if mx.issubdtype(t, mx.floating)] or [mx.float16])
 
     @property
-    def sees(self) -> bool:
+    def has_tower(self) -> bool:
         """Whether mlx-lm keeps this model's vision tower."""
-        return any("vision_tower" in path for path in self.outline.modules)
+        return any("vision_tower" in path for path in self.meta.modules)
 
     @property
     def identity(self) -> list:

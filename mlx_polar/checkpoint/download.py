@@ -8,7 +8,7 @@ from huggingface_hub import get_safetensors_metadata, snapshot_download
 from huggingface_hub.utils import tqdm
 
 from ..errors import PolarError, one_line
-from .polar_format import SHARDS
+from ..formats.format import SHARDS
 
 _SMALL_FILES = [
     *("*.json", "*.py", "*.model", "*.tiktoken", "*.txt", "*.jinja"),

@@ -2,31 +2,22 @@
 
 import copy
 import functools
-import logging
-import math
-import os
-import statistics
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten, tree_unflatten
+from mlx.utils import tree_flatten
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import _get_classes, load_adapters, load_model, load_tokenizer
 
+from .. import formats
 from ..errors import PolarError, one_line
-from ..machine import memory_limit
-from ..model import polar_kernel
-from ..model.polar_layers import PolarLayer, PolarSwitchLinear, packed_class
-from ..progress import gigabytes, log
-from . import download, polar_format, source
+from ..options import MODES, check_choice
+from ..progress import log
+from . import download, source
 from .translation.guard import ignored_settings
 from .translation.tensors import EMBEDDING, HEAD, find, translate
-
-MODES = ("auto", "packed", "expanded")
-# The share of memory that expanded weights may take. The rest is for the cache and the prompt.
-EXPANDED_SHARE = 0.6
 
 _TIED = "tie_word_embeddings"
 
@@ -48,7 +39,7 @@ def load(
     `mode` says how Polar weights are held: "packed" as in the file, "expanded" to floats for
     stock speed, or "auto", which follows MLX_POLAR_MODE or else expands them if they fit.
     """
-    mode = _requested(mode)
+    check_choice("The mode", mode, MODES)
     source.preview(path_or_hf_repo, revision, trust_remote_code)
     folder = download.locate(path_or_hf_repo, revision)
     model, config = open_model(folder, trust_remote_code, model_config)
@@ -57,11 +48,9 @@ def load(
     ):
         log.warning(describe_ignored(config, ignored))
     tokenizer = open_tokenizer(folder, trust_remote_code, tokenizer_config)
-    if "polar" in config:
-        if adapter_path is not None and mode == "packed":
-            raise PolarError("Adapters need expanded weights. Leave the mode at auto.")
-        polar_format.verify(folder, config)
-        _hold(model, mode if adapter_path is None else "expanded")
+    format = formats.stored_in(config)
+    format.verify(folder, config)
+    format.prepare(model, mode, adapted=adapter_path is not None)
     if not lazy:
         mx.eval(model.parameters())
     if adapter_path is not None:
@@ -97,7 +86,7 @@ def open_model(
 
     declared = (config | (config.get("text_config") or {})).get(_TIED)
     config = _with_tie(config, head is None or (bool(declared) and not head_differs()))
-    own_file = {"model_file": None} if "polar" in config else {}
+    own_file = {"model_file": None} if formats.stored_in(config).model_file else {}
     try:
         model, loaded = load_model(
             folder,
@@ -158,22 +147,33 @@ def open_tokenizer(
 
 def model_file_classes(model_file: str) -> tuple[type, type]:
     """`Model` and `ModelArgs` for stock mlx-lm, on behalf of a Polar checkpoint's model file."""
-    folder, mode = Path(model_file).parent, _requested("auto")
+    folder = Path(model_file).parent
     config = source.read_config(folder)
     source.tensors(folder)
-    polar_format.verify(folder, config)
-    return _classes(folder, config, mode)
+    formats.stored_in(config).verify(folder, config)
+    model_class, args_class = _classes(folder, config, "auto")
+
+    class ModelArgs:
+        @staticmethod
+        def from_dict(given: dict) -> Any:
+            """The translated settings, under those that the caller changed."""
+            stated = source.read_config(folder, translated=False)
+            return args_class.from_dict(
+                config | {k: v for k, v in given.items() if v != stated.get(k)}
+            )
+
+    return model_class, ModelArgs
 
 
-def _classes(folder: Path, config: dict, mode: str | None = None) -> tuple[type, type]:
+def _classes(folder: Path, config: dict, mode: str | None = None) -> tuple[type, Any]:
     """mlx-lm's classes, with hooks for `load_model` that are gone once the weights are in."""
     stock, args_class = _get_classes(config)
-    layers = polar_format.layers(config) or {}
+    format, layers = formats.stored_in(config), set()
 
     class Model(stock):  # type: ignore[misc, valid-type]
         def __init__(self, args: Any) -> None:
             super().__init__(args)
-            _swap_in(self, layers)
+            layers.update(format.install(self, config))
 
         def sanitize(self, weights: dict) -> dict:
             weights = source.read_weights(folder, config)
@@ -188,10 +188,9 @@ def _classes(folder: Path, config: dict, mode: str | None = None) -> tuple[type,
                 self.load_weights(weights, strict)
             except ValueError as error:
                 raise _mismatch(folder, error) from error
-            if layers:
-                _set_dtypes(self, config)
+            format.accept(self, config)
             if mode:
-                _hold(self, mode)
+                format.prepare(self, mode)
             return self
 
     return Model, args_class
@@ -212,74 +211,3 @@ def _equal(*tensors: tuple[str, Path, int]) -> bool:
 def _with_tie(config: dict, tied: bool) -> dict:
     text = config.get("text_config")
     return config | {_TIED: tied} | ({"text_config": text | {_TIED: tied}} if text else {})
-
-
-def _swap_in(model: nn.Module, layers: dict[str, dict]) -> None:
-    modules = dict(model.named_modules()) if layers else {}
-    for path, settings in layers.items():
-        packed = packed_class(dense := modules.get(path))
-        if not packed or modules[path].weight.shape[-1] % settings["group_size"]:
-            raise PolarError(f"config.json is damaged: {path} cannot be Polar with {settings}.")
-        model.update_modules(tree_unflatten([(path, packed(dense, **settings))]))
-
-
-def _polar_layers(model: nn.Module) -> list[tuple[str, PolarLayer]]:
-    return [(path, m) for path, m in model.named_modules() if isinstance(m, PolarLayer)]
-
-
-def _set_dtypes(model: nn.Module, config: dict) -> None:
-    """Check the Polar tensors' dtypes, and give their layers that of the model's other floats."""
-    others = dict(tree_flatten(model.parameters()))
-    layers = _polar_layers(model)
-    stored = {"weight": mx.uint32, "norms": mx.float16, "channel_scales": mx.float16}
-    for path, layer in layers:
-        for name in stored.keys() & layer.keys():
-            if others.pop(f"{path}.{name}").dtype != stored[name]:
-                raise PolarError(f"The checkpoint is damaged: {path}.{name} is not {stored[name]}.")
-    floats = [w.dtype for w in others.values() if mx.issubdtype(w.dtype, mx.floating)]
-    named = config.get("dtype") or config.get("torch_dtype") or "float16"
-    dtype = statistics.mode(floats) if floats else getattr(mx, named)
-    for _, layer in layers:
-        layer.dtype = dtype
-
-
-def _requested(mode: str) -> str:
-    name = "The mode"
-    if mode == "auto":
-        name, mode = "MLX_POLAR_MODE", os.environ.get("MLX_POLAR_MODE") or mode
-    if mode not in MODES:
-        raise PolarError(f"{name} must be auto, packed or expanded, not {mode!r}.")
-    return mode
-
-
-def _hold(model: nn.Module, mode: str) -> None:
-    """Expand the Polar layers or ready them to run packed, and say which."""
-    layers = _polar_layers(model)
-    packed = sum(w.nbytes for _, w in tree_flatten(model.parameters()))
-    expanded = packed + sum(
-        math.prod(m.shape) * m.dtype.size - m.weight.nbytes - m.norms.nbytes for _, m in layers
-    )
-    free = memory_limit() - mx.get_active_memory()
-    chosen = mode
-    if mode == "auto":
-        # On the CPU, MLX multiplies dense experts in float32 only.
-        runs = mx.default_device() == mx.gpu or not any(
-            isinstance(m, PolarSwitchLinear) and m.dtype != mx.float32 for _, m in layers
-        )
-        chosen = "expanded" if runs and expanded <= EXPANDED_SHARE * free else "packed"
-    # Python shows warnings even where logging is not set up.
-    log.log(
-        logging.WARNING if mode == "auto" else logging.INFO,
-        f"Polar weights are held {chosen} ({gigabytes(packed)} packed, {gigabytes(expanded)} "
-        f"expanded, {gigabytes(free)} available). MLX_POLAR_MODE=packed or expanded chooses.",
-    )
-    while layers:
-        # Popping lets go of each layer's codes as soon as it is expanded.
-        path, layer = layers.pop()
-        if chosen == "packed":
-            polar_kernel.usable(layer.group_size, layer.bits)
-        else:
-            mx.eval(layer.parameters())
-            dense = layer.expand()
-            mx.eval(dense.parameters())
-            model.update_modules(tree_unflatten([(path, dense)]))

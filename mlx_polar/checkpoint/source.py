@@ -10,10 +10,11 @@ import mlx.core as mx
 from mlx_lm.utils import _get_classes, load_config
 from safetensors import SafetensorError, safe_open
 
+from .. import formats
 from ..errors import PolarError
+from ..formats.format import SHARDS
 from ..quant.chunks import Tensors
-from . import download, polar_format
-from .polar_format import SHARDS
+from . import download
 from .translation.config import translate
 from .translation.tensors import decode_fp8
 
@@ -44,7 +45,7 @@ def read_config(folder: Path, trust_remote_code: bool = False, translated: bool 
     except (KeyError, TypeError) as error:
         raise PolarError(f"{file} has no model_type, so it is no mlx-lm model.") from error
 
-    if polar_format.layers(config) is None and config.get("model_file"):
+    if not formats.stored_in(config).model_file and config.get("model_file"):
         if not trust_remote_code:
             raise PolarError(
                 f"{folder} runs its own code ({config['model_file']}). "

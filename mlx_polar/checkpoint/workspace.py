@@ -117,12 +117,11 @@ def scratch_workspace() -> Iterator[Workspace]:
         yield Workspace(Path(folder))
 
 
-def publish(staging: Path, out: Path) -> None:
+def publish(staging: Path, out: str | Path) -> Path:
     """Renaming fails rather than replace anything but an empty folder."""
     for file in staging.rglob("*"):
         _flush(file)
-    check_output(out)
-    staging.rename(out)
+    return staging.rename(check_output(out))
 
 
 def _existing_parent(path: Path) -> Path:

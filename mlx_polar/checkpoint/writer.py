@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import mlx.core as mx
@@ -12,8 +12,6 @@ from mlx_lm.utils import save_config
 
 from ..quant.basis import Basis, Change, Tilt
 from ..quant.chunks import Tensors
-from ..quant.grids import Affine, Grid
-from . import polar_format
 from .checkpoint import Checkpoint
 
 SHARD_BYTES = 10**9
@@ -50,38 +48,18 @@ def write_shards(folder: Path, parts: list[Path], parameters: int) -> None:
 
 
 def write_config(
-    folder: Path, source: Checkpoint, format: str, plan: Mapping[str, Grid], dtype: mx.Dtype
+    folder: Path, source: Checkpoint, dtype: mx.Dtype, describe: Callable[[dict], dict]
 ) -> None:
-    """The source's config, with the output's layout in place of its own. Shards come first."""
-    config = _with_dtype(polar_format.undescribe(source.config), str(dtype).rpartition(".")[2])
-    layouts: dict[str, dict] = {
-        path: {"group_size": g.group_size, "bits": g.bits} for path, g in plan.items()
-    }
-    if format == "polar":
-        names = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-        scaled = {
-            p: v | {"channel_scales": f"{p}.channel_scales" in names} for p, v in layouts.items()
-        }
-        config = polar_format.describe(config, scaled)
-        config["polar"]["checksums"] = polar_format.checksums(folder)
-        (folder / polar_format.MODEL_FILE_NAME).write_text(polar_format.MODEL_FILE_TEXT)
-    elif format == "affine":
-        layouts = {
-            path: layouts[path] | {"mode": g.mode}
-            for path, g in plan.items()
-            if isinstance(g, Affine)
-        }
-        every = list(layouts.values())
-        common = max(every, key=lambda layout: (layout["mode"] == "affine", every.count(layout)))
-        config["quantization"] = common | {p: v for p, v in layouts.items() if v != common}
-    save_config(config, folder / "config.json", keep_vision_config=source.sees)
+    """The source's config, with the output's layout in place of its own."""
+    config = _with_dtype(source.format.undescribe(source.config), str(dtype).rpartition(".")[2])
+    save_config(describe(config), folder / "config.json", keep_vision_config=source.has_tower)
 
 
 def copy_files(folder: Path, source: Checkpoint) -> None:
     """The tokenizer, templates and licence, byte for byte, and any code that was trusted."""
     for pattern in _COPIED + ["*.py"] * source.trust_remote_code:
         for file in source.folder.glob(pattern):
-            if file.is_file() and file.name != polar_format.MODEL_FILE_NAME:
+            if file.is_file() and file.name != source.format.model_file:
                 copy = folder / file.relative_to(source.folder)
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, copy)

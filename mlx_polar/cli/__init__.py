@@ -40,7 +40,7 @@ def run(command: str, argv: Sequence[str] | None = None) -> None:
     try:
         if command == "generate":
             arguments.generate_parser().parse_known_args(argv)
-            importlib.import_module("mlx_polar.jobs.generate").main(argv)
+            importlib.import_module("mlx_polar.cli.generation").main(argv)
             return
         settings = vars(arguments.parser(command).parse_args(argv))
         as_json = settings.pop("json", False)

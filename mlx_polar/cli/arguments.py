@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import options
+from ..methods import METHODS
 
 SUMMARIES = {
     "convert": "Quantize a model.",
@@ -56,9 +57,9 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add("--mlx-path", help="The new folder to write (default: mlx_model).")
     add(
         "--method",
-        choices=options.METHODS,
-        help="cec (default) is the most accurate. rtn and polarquant do not calibrate and take "
-        "seconds. rdq and awq are the published methods.",
+        choices=METHODS,
+        help="cec (cascaded error compensation, the default) is the most accurate. rtn and "
+        "polarquant do not calibrate and take seconds. rdq and awq are the published methods.",
     )
     add(
         "--format",
@@ -122,7 +123,7 @@ def _benchmark(parser: argparse.ArgumentParser) -> None:
     _number(add, "--generation-tokens", "Default: 128.")
     _number(add, "--repeats", "Default: 3.")
     _number(add, "--context", "Tokens that must fit beside the model (default: 4096).")
-    add("--mode", choices=("auto", "packed", "expanded"), help="How Polar weights are held.")
+    add("--mode", choices=options.MODES, help="How Polar weights are held.")
 
 
 def _parity(parser: argparse.ArgumentParser) -> None:

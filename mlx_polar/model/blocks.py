@@ -15,8 +15,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from ..quant.chunks import Tensors
-from .cpu import quick_kernels
-from .intercept import Handler, intercept
+from .intercept import Handler, intercept, replaced
 from .network import Network, arrays_in
 
 Run = Callable[[], Any]
@@ -24,7 +23,7 @@ Run = Callable[[], Any]
 
 
 @dataclass(frozen=True)
-class Past:
+class BlockInputs:
     """What the model has computed for one batch before some block."""
 
     tokens: mx.array
@@ -39,7 +38,7 @@ class _Stop(Exception):
 
 
 def enter(network: Network, tokens: mx.array) -> Tensors:
-    """Compute `Past.entry`."""
+    """Compute `BlockInputs.entry`."""
     entry: Tensors = {}
 
     def record(key: str, call: Callable, *args: Any) -> mx.array:
@@ -54,14 +53,14 @@ def enter(network: Network, tokens: mx.array) -> Tensors:
     return entry
 
 
-def run_block(network: Network, index: int, past: Past) -> Any:
+def run_block(network: Network, index: int, inputs: BlockInputs) -> Any:
     """A block's lazy output. The index after the last block's gives the logits."""
 
     def recall(key: str, call: Callable, *args: Any) -> mx.array:
-        return copy.copy(past.entry[key]) if key in past.entry else call(*args)
+        return copy.copy(inputs.entry[key]) if key in inputs.entry else call(*args)
 
     def earlier(position: int, *args: Any, **kwargs: Any) -> Any:
-        return past.output(position)
+        return inputs.output(position)
 
     def current(call: Callable, *args: Any, **kwargs: Any) -> None:
         raise _Stop(call(*args, **kwargs))
@@ -71,7 +70,7 @@ def run_block(network: Network, index: int, past: Past) -> Any:
         (block, functools.partial(earlier, position) if position < index else current)
         for position, block in enumerate(blocks)
     ]
-    return _call(network, past.tokens, [*_numbered(network, recall), *handlers])
+    return _call(network, inputs.tokens, [*_numbered(network, recall), *handlers])
 
 
 def refill(template: Any, arrays: Iterable[mx.array]) -> Any:
@@ -94,12 +93,14 @@ def _numbered(network: Network, handler: Callable) -> list[tuple[Any, Handler]]:
         calls[path] += 1
         return handler(f"{path}#{calls[path]}", call, *args)
 
-    return [(network.layers[path], functools.partial(number, path)) for path in network.outer]
+    return [
+        (network.layers[path], functools.partial(number, path)) for path in network.outer_layers
+    ]
 
 
 def _call(network: Network, tokens: mx.array, handlers: list[tuple[Any, Handler]]) -> Any:
     try:
-        with intercept(handlers), quick_kernels():
+        with intercept(handlers), replaced(network.kernels):
             return network.model(tokens)
     except _Stop as stop:
         return stop.args[0]

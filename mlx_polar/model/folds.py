@@ -42,13 +42,10 @@ class Fold:
         return mx.where(mx.abs(exact / scales - 1) < 0.5, exact, 1.0)
 
     def apply(self, scales: mx.array, tensors: Mapping[str, mx.array]) -> dict[str, mx.array]:
-        """The producer's tensors that change when its channels are divided by `scales` (n,)."""
+        """The producer's floats that change when its channels are divided by `scales` (n,)."""
         divisor, changed = self.per_row(scales), {}
-        for name in ("weight", "scales", "biases", "bias"):
-            key = f"{self.producer}.{name}"
-            if key not in tensors or tensors[key].dtype == mx.uint32:
-                continue
-            offset = (self.offset or 0.0) if name == "weight" else 0.0
-            value = tensors[key].astype(mx.float32) + offset
-            changed[key] = ((value.T / divisor).T - offset).astype(tensors[key].dtype)
+        for name, offset in {"weight": self.offset or 0.0, "bias": 0.0}.items():
+            if (key := f"{self.producer}.{name}") in tensors:
+                value = tensors[key].astype(mx.float32) + offset
+                changed[key] = ((value.T / divisor).T - offset).astype(tensors[key].dtype)
         return changed

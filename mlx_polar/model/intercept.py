@@ -44,3 +44,13 @@ def _intercepted(cls: type) -> type:
 
     names = [name for name in ("__call__", "as_linear") if name in dir(cls)]
     return type(cls.__name__, (cls,), {name: route(getattr(cls, name)) for name in names})
+
+
+@contextlib.contextmanager
+def replaced(attributes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
+    """For a while, give each (owner, name) another value."""
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in attributes:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,27 +11,43 @@ from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from ..errors import PolarError
-from ..quant import polar
 from ..quant.chunks import ALL, Reader, Tensors, join, remembered, runs
-from ..quant.grids import Grid, Mxfp4
-from ..quant.quantized import Quantized, by_runs
-from . import experts, polar_layers
+from . import experts
 
 _KINDS = {
     stored: kinds[0]
     for kinds in [
-        (nn.Linear, nn.QuantizedLinear, polar_layers.PolarLinear),
-        (nn.Embedding, nn.QuantizedEmbedding, polar_layers.PolarEmbedding),
-        (SwitchLinear, QuantizedSwitchLinear, polar_layers.PolarSwitchLinear),
-        (MultiLinear, QuantizedMultiLinear, polar_layers.PolarMultiLinear),
+        (nn.Linear, nn.QuantizedLinear),
+        (nn.Embedding, nn.QuantizedEmbedding),
+        (SwitchLinear, QuantizedSwitchLinear),
+        (MultiLinear, QuantizedMultiLinear),
     ]
     for stored in kinds
 }
 
 
+class PackedLayer(nn.Module):
+    """A layer of a format that MLX does not have."""
+
+    kind: ClassVar[type]
+    """The stock layer that it stands for."""
+
+    def read(self, index: slice | mx.array) -> mx.array:
+        """The float32 weights at an index into their first axis."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Experts that come in MXFP4, as gpt-oss's do, and can be written as they are."""
+
+    layout: dict
+    tensors: Tensors
+
+
 def is_layer(module: nn.Module) -> bool:
-    """A subclass may compute something else, so only the exact classes count."""
-    return type(module) in _KINDS
+    """A subclass of a stock layer may compute something else, so only the exact classes count."""
+    return type(module) in _KINDS or isinstance(module, PackedLayer)
 
 
 class Layer(nn.Module):
@@ -38,17 +55,15 @@ class Layer(nn.Module):
 
     def __init__(self, stored: nn.Module):
         super().__init__()
-        self.kind = _KINDS[type(stored)]
-        self.read = _reader(stored)
+        self.kind = _KINDS.get(type(stored)) or stored.kind
+        self.read: Reader = stored.read if isinstance(stored, PackedLayer) else _reader(stored)
         self._stored: Callable[[], Any] | None = stored.parameters
         self.shape: tuple[int, ...] = self.read(ALL).shape
-        self.mxfp4: Callable[[], Tensors] | None = None
-        """Gives the stored tensors, if they are experts in MXFP4."""
-        if self.is_routed and getattr(stored, "mode", None) == Mxfp4.mode:
-            self.mxfp4 = lambda: {"weight": stored.weight, "scales": stored.scales}
-        self._loaded = False
-        self.in_runs = False
-        """Whether calls go through `project`, which is not lazy."""
+        self.kept: Kept | None = None
+        if self.is_routed and getattr(stored, "mode", None) == "mxfp4":
+            layout = {"group_size": stored.group_size, "bits": stored.bits, "mode": stored.mode}
+            self.kept = Kept(layout, {"weight": stored.weight, "scales": stored.scales})
+        self._loaded = self._in_runs = False
         if "bias" in stored:
             self.bias = stored.bias
 
@@ -81,7 +96,7 @@ class Layer(nn.Module):
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         if self.is_embedding:
             return self.read(x)
-        if self.in_runs:
+        if self._in_runs:
             return self.project(x)
         if self.is_routed and self._loaded:
             # This evaluates the router's choice, which a mere sketch of the model must not.
@@ -94,7 +109,7 @@ class Layer(nn.Module):
         return self.kind.__call__(plain, x, *args, **kwargs)
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return self.project(x) if self.in_runs else x @ self.weight.T
+        return self.project(x) if self._in_runs else x @ self.weight.T
 
     def project(self, x: mx.array) -> mx.array:
         """The layer's product, (..., n) to (..., rows), evaluated a run of rows at a time."""
@@ -109,30 +124,40 @@ class Layer(nn.Module):
             mx.eval(total)
         return total
 
-    def rounded(
-        self, grid: Grid, rounding: Callable[[mx.array], Tensors] | None = None
-    ) -> Quantized:
-        """Quantize the weight without knowing its inputs."""
-        if isinstance(grid, Mxfp4) and self.mxfp4:
-            return Quantized(grid, self.mxfp4())
-        return by_runs(self, grid, rounding)
-
     def change(self, rewrite: Callable[[mx.array], mx.array]) -> None:
         """Pass the weight through a function that treats each row by itself."""
         read = self.read
         self.read = lambda index: rewrite(read(index))
 
-    def load(self, remember: bool = True) -> None:
-        """Read the stored tensors. A run of calls is quicker if it remembers their floats."""
+    def change_outputs(self, rewrite: Callable[[mx.array], mx.array]) -> None:
+        """Pass the layer's outputs (..., rows) through a linear map."""
+        read = self.read
+
+        def rewritten(index: slice | mx.array) -> mx.array:
+            columns = read(index if routed else ALL).swapaxes(-1, -2)
+            return rewrite(columns).swapaxes(-1, -2)[ALL if routed else index]
+
+        self.read, routed = rewritten, self.is_routed
+        if "bias" in self:
+            self.bias = rewrite(self.bias)
+
+    def load(self, remember: bool = True, in_runs: bool = False) -> None:
+        """Read the stored tensors. A run of calls is quicker if it remembers their floats.
+
+        With `in_runs`, calls go through `project`, which is not lazy.
+        """
         if self._stored is not None:
             mx.eval(self._stored())
             self.read = remembered(self.read, self.shape) if remember else self.read
-            self._stored, self._loaded = None, True
+            self._stored, self._loaded, self._in_runs = None, True, in_runs
 
     def release(self) -> None:
-        """Let the weight go. Graphs can still be built through the layer, on zeros."""
-        self.read = mx.broadcast_to(mx.array(0.0), self.shape).__getitem__
-        self._stored, self.mxfp4, self._loaded = None, None, False
+        """Let the weight go."""
+        self.read, self._stored, self.kept, self._loaded = _released, None, None, False
+
+
+def _released(index: slice | mx.array) -> mx.array:
+    raise RuntimeError("This layer's weight was released. Each pass needs a new Network.")
 
 
 def _reader(stored: nn.Module) -> Reader:
@@ -143,9 +168,6 @@ def _reader(stored: nn.Module) -> Reader:
 
     def read(index: slice | mx.array) -> mx.array:
         weight = stored.weight[index]
-        if isinstance(stored, polar_layers.PolarLayer):
-            norms, scales = stored.norms[index], stored.get("channel_scales")
-            return polar.dequantize(weight, norms, stored.group_size, stored.bits, scales)
         if "scales" not in stored:
             return weight.astype(mx.float32)
         layout = {"group_size": stored.group_size, "bits": stored.bits, "mode": stored.mode}

@@ -1,8 +1,8 @@
 """Any mlx-lm model as blocks and layers, run in float32 with one block in memory at a time."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import mlx.core as mx
@@ -12,12 +12,14 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from ..errors import PolarError
 from ..quant.chunks import Reader, Tensors, runs
-from .cpu import quick_kernels
-from .intercept import intercept
+from .intercept import intercept, replaced
+from .kernels import substitutes
 from .layers import Layer, is_layer
 
 PASS_TOKENS = 8192
 """Tokens in one `forward`, which reads every weight from disk."""
+OnBlock = Callable[[int, Any], None]
+"""Is shown each block's index and output, before the block is released."""
 
 
 class Network:
@@ -45,11 +47,10 @@ class Network:
         paths = {id(module): path for path, module in self.modules.items()}
         self.blocks = [paths[id(block)] for block in model.layers]
         prefixes = tuple(f"{block}." for block in self.blocks)
-        self.outer = [path for path in self.layers if not path.startswith(prefixes)]
-        self.outside = [name for name in self.parameters() if not name.startswith(prefixes)]
+        self.outer_layers = [path for path in self.layers if not path.startswith(prefixes)]
+        self.outer_tensors = [name for name in self.parameters() if not name.startswith(prefixes)]
         """The tensors outside the blocks, apart from the weights of the `outer` layers."""
-        self.on_block: Callable[[int, Any], None] = lambda index, output: None
-        """`forward` shows it each block's output, before it releases the block."""
+        self.kernels = substitutes(model)
 
     @functools.cached_property
     def size(self) -> int:
@@ -101,7 +102,7 @@ class Network:
             self.layers[layer].release()
 
     def release_entry(self, entry: Tensors, but: str = "") -> set[str]:
-        """Release the layers that made a `Past.entry`, and give their paths."""
+        """Release the layers that made a `BlockInputs.entry`, and give their paths."""
         paths = {key.partition("#")[0] for key in entry}
         for path in paths - {but}:
             self.release(path, parameters=False)
@@ -116,17 +117,9 @@ class Network:
             else:
                 check_finite({name: self.tensor(name)})
 
-    @contextlib.contextmanager
-    def using(self, weights: Mapping[str, Reader]) -> Iterator[None]:
+    def using(self, weights: Mapping[str, Reader]) -> AbstractContextManager:
         """Build graphs with other weights in some layers."""
-        own = {path: self.layers[path].read for path in weights}
-        try:
-            for path, read in weights.items():
-                self.layers[path].read = read
-            yield
-        finally:
-            for path, read in own.items():
-                self.layers[path].read = read
+        return replaced((self.layers[path], "read", read) for path, read in weights.items())
 
     @functools.cached_property
     def route(self) -> list[str]:
@@ -137,9 +130,9 @@ class Network:
             route.append(path)
             return call(*args, **kwargs)
 
-        paths = [*self.outer, *self.blocks]
+        paths = [*self.outer_layers, *self.blocks]
         with intercept((self.modules[path], functools.partial(note, path)) for path in paths):
-            logits = sketch(self.model, self.name)
+            logits = self._sketch()
         if route[-1] not in self.layers or self.layers[route[-1]].shape[0] != logits.shape[-1]:
             raise PolarError(
                 f"{self.name} does not make its logits with a layer that can be quantized."
@@ -158,11 +151,13 @@ class Network:
 
     def check_tokens(self, tokens: mx.array) -> None:
         """MLX does not check an embedding's bounds."""
-        rows = max(self.layers[path].shape[0] for path in self.outer)
+        rows = max(self.layers[path].shape[0] for path in self.outer_layers)
         if (top := tokens.max().item()) >= rows:
             raise PolarError(f"The tokenizer gives id {top}, but the model has only {rows} tokens.")
 
-    def forward(self, tokens: mx.array, cached: bool = True) -> mx.array:
+    def forward(
+        self, tokens: mx.array, on_block: OnBlock | None = None, cached: bool = True
+    ) -> mx.array:
         """The model's own pass, tokens (batch, length) to the head's input (batch, length, n).
 
         It releases every weight but the head's. It has a cache only if the model may need one.
@@ -178,18 +173,34 @@ class Network:
             self.load(path)
             output = call(*args, **kwargs)
             mx.eval(arrays_in(output))
-            if path not in self.layers:
-                self.on_block(self.blocks.index(path), output)
+            if on_block and path not in self.layers:
+                on_block(self.blocks.index(path), output)
             if path not in ahead:
                 self.release(path)
             return output
 
         cache = make_prompt_cache(self.model) if cached and self.shares_caches else None
         handlers = [(self.modules[path], functools.partial(visit, path)) for path in set(ahead)]
-        with intercept(handlers), quick_kernels():
+        with intercept(handlers), replaced(self.kernels):
             self.model(tokens, cache=cache)
         mx.eval(hidden)
         return hidden[0]
+
+    def peak(self, tokens: mx.array) -> float:
+        """The largest activation of a `forward`."""
+        peaks = [mx.array(0.0)]
+
+        def note(call: Callable, *args: Any, **kwargs: Any) -> Any:
+            output = call(*args, **kwargs)
+            peaks.extend(mx.abs(x).max().astype(mx.float32) for x in arrays_in([args[:1], output]))
+            return output
+
+        watched = [self.modules[path] for path in self.route and [*self.blocks, *self.layers]]
+        with intercept(
+            (module, note) for module in watched if module is not self.layers[self.head]
+        ):
+            self.forward(tokens, lambda index, output: mx.eval(peaks))
+        return mx.stack(peaks).max().item()
 
     def finish(self, raw: mx.array) -> mx.array:
         """What the model does to its head's output (tokens, vocabulary): a scale or a cap."""
@@ -201,12 +212,18 @@ class Network:
             return call(x) if left else raw[None]
 
         with intercept([(self.layers[self.head], head)]):
-            return sketch(self.model, self.name)[0]
+            return self._sketch()[0]
 
     def logits(self, hidden: mx.array) -> mx.array:
         """The head's input (tokens, n) to logits (tokens, vocabulary)."""
         self.load(self.head)
         return self.finish(self.layers[self.head].project(hidden))
+
+    def _sketch(self) -> mx.array:
+        """Zeros stand in for the weights, which may have been released."""
+        zeros = {p: mx.broadcast_to(0.0, x.shape).__getitem__ for p, x in self.layers.items()}
+        with self.using(zeros):
+            return sketch(self.model, self.name)
 
     def _layers_at(self, path: str) -> list[str]:
         return [path] if path in self.layers else self.layers_in(path)

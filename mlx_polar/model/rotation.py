@@ -1,6 +1,6 @@
 """Rotate the residual stream by rewriting weights, which costs nothing at run time.
 
-The rotation spreads outlying weights over all channels, as PolarQuant's does. RMS normalization
+The rotation spreads outlying weights over all channels, as in QuaRot. RMS normalization
 commutes with it once each norm's gain has moved into the layers that read the norm.
 
 A tied embedding E cannot take the last norm's gain g, as it also writes the stream. So the stream
@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from ..quant.basis import Basis, Change
-from ..quant.chunks import ALL, Reader, runs
+from ..quant.chunks import runs
 from .layers import Layer
 from .network import Network
 from .wiring import Call, agree
@@ -46,13 +46,9 @@ class Rotation:
             _rewrite(network, path, self._stream)
         for path, gain in self.readers.items():
             _rewrite(network, path, functools.partial(self._reader, gain))
-        for path, weight in self.norms.items():
-            network.modules[path].weight = weight
+        network.update({f"{path}.weight": weight for path, weight in self.norms.items()})
         for path in self.writers:
-            layer = network.layers[path]
-            layer.read = functools.partial(self._written, layer.read, layer.is_routed)
-            if "bias" in layer:
-                layer.bias = self._stream(layer.bias)
+            network.layers[path].change_outputs(self._stream)
         return network
 
     def then(self, change: Change) -> "Rotation":
@@ -63,10 +59,6 @@ class Rotation:
 
     def _reader(self, gain: mx.array, weight: mx.array) -> mx.array:
         return functools.reduce(lambda x, change: change.reader(x), self.changes, weight * gain)
-
-    def _written(self, read: Reader, routed: bool, index: slice | mx.array) -> mx.array:
-        columns = read(index if routed else ALL).swapaxes(-1, -2)
-        return self._stream(columns).swapaxes(-1, -2)[ALL if routed else index]
 
 
 class Roles:
@@ -176,8 +168,7 @@ def _read_from(x: mx.array, normed: dict[str, mx.array]) -> str | None:
 
 
 def _rewrite(network: Network, path: str, change: Callable[[mx.array], mx.array]) -> None:
-    module = network.modules[path]
     if path in network.layers:
-        module.change(change)
+        network.layers[path].change(change)
     else:
-        module.weight = change(module.weight)
+        network.update({f"{path}.weight": change(network.modules[path].weight)})

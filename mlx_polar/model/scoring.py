@@ -1,9 +1,11 @@
 """Compare models' predictions token by token, without ever holding many tokens' logits."""
 
 import copy
+import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -11,11 +13,13 @@ import numpy as np
 from ..errors import PolarError
 from ..quant.chunks import runs
 from .blocks import stream_of
-from .cpu import softmax_terms
+from .kernels import softmax_terms
 from .layers import Layer
 from .network import PASS_TOKENS, Network, batches
 
 Opener = Callable[[], Network]
+LOGITS = 2**25
+"""Logits that may exist at once."""
 _HELD_WEIGHTS = 2e8
 """Models' heads are held together up to this size, to share the reference's probabilities."""
 
@@ -37,6 +41,7 @@ def score(
     tokens: mx.array,
     scored: np.ndarray | None = None,
     on_pass: Callable[[float], None] = lambda share: None,
+    on_block: Callable[[int, int, Any], None] = lambda batch, index, output: None,
 ) -> list[Scores]:
     """Score the predictions of windows (count, length), where `scored` (count, length − 1) says.
 
@@ -45,15 +50,15 @@ def score(
     scored = np.ones((len(tokens), tokens.shape[1] - 1), bool) if scored is None else scored
     found: list[list[mx.array]] = [[] for _ in models]
     done = 0
-    for batch in batches(tokens, PASS_TOKENS):
+    for number, batch in enumerate(batches(tokens, PASS_TOKENS)):
         wanted = mx.array(np.flatnonzero(scored[done : done + len(batch)]))
         done += len(batch)
 
         def run(open_network: Opener) -> tuple[Network, mx.array]:
             network = open_network()
-            hidden = network.forward(batch)[:, :-1].flatten(0, 1)[wanted]
+            hidden = network.forward(batch, functools.partial(on_block, number))
             on_pass(len(batch) / len(tokens) / (len(models) + (reference is not None)))
-            return network, hidden
+            return network, hidden[:, :-1].flatten(0, 1)[wanted]
 
         targets, truth = batch[:, 1:].flatten()[wanted], run(reference) if reference else None
         held: list[tuple[list[mx.array], Network, mx.array]] = []
@@ -69,8 +74,7 @@ def score(
 def last_stream(network: Network, tokens: mx.array) -> mx.array:
     """The residual stream after the last block."""
     last: deque[mx.array] = deque(maxlen=1)
-    network.on_block = lambda index, output: last.append(copy.copy(stream_of(output)))
-    network.forward(tokens)
+    network.forward(tokens, lambda index, output: last.append(copy.copy(stream_of(output))))
     return last[0]
 
 
@@ -83,7 +87,7 @@ def relative_error(found: mx.array, expected: mx.array) -> float:
 def slices(network: Network, tokens: int) -> list[slice]:
     """Runs of tokens whose logits may exist at once."""
     vocabulary = _head(network).shape[0]
-    return runs((tokens, vocabulary), min(2**25, 256 * vocabulary))
+    return runs((tokens, vocabulary), min(LOGITS, 256 * vocabulary))
 
 
 def _head(network: Network) -> Layer:

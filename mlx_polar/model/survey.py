@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from ..errors import PolarError
-from .blocks import Past, enter, refill, run_block, stream_of
+from .blocks import BlockInputs, enter, refill, run_block, stream_of
 from .intercept import intercept
 from .network import Network, arrays_in
 from .rotation import Roles, Rotation
@@ -27,8 +27,6 @@ class Survey:
     stages: list[list[Stage]]
     """By block. A last list, for what follows the blocks, holds the head unless it is tied."""
     rotation: Rotation | None
-    peak: float
-    """The largest activation seen."""
 
     @property
     def last(self) -> list[str]:
@@ -40,7 +38,7 @@ class Survey:
         return stream_of(self.outputs[0]).shape[-1]
 
 
-def survey(open_network: Callable[[], Network], tokens: mx.array, biases: bool = True) -> Survey:
+def surveyed(open_network: Callable[[], Network], tokens: mx.array, biases: bool = True) -> Survey:
     """Probe a model with a few tokens (batch, length), or refuse it by name.
 
     `biases` is for the rotation: whether the format has one for each group.
@@ -77,15 +75,15 @@ def _probe(
         """Older blocks answer with the latest stream, as they will during calibration."""
         return refill(outputs[index], [latest, *arrays_in(outputs[index])[1:]])
 
-    past = Past(tokens, enter(network, tokens), output)
-    mx.eval(past.entry)
-    entered = network.release_entry(past.entry, but=head)
+    inputs = BlockInputs(tokens, enter(network, tokens), output)
+    mx.eval(inputs.entry)
+    entered = network.release_entry(inputs.entry, but=head)
     known: dict[tuple, tuple[str, list[Stage]]] = {}
     wiring: list[list[Stage]] = []
-    roles, peaks = Roles(network, entered), []
+    roles = Roles(network, entered)
     for index, path in enumerate(network.blocks):
         network.load(path)
-        run = functools.partial(run_block, network, index, past)
+        run = functools.partial(run_block, network, index, inputs)
         probe = Probe(network, network.modules_in(path), run)
         if not all(map(agree, arrays_in(probe.output), arrays_in(outputs[index]))):
             raise _Unlike
@@ -95,7 +93,6 @@ def _probe(
         wiring.append(probe.stages([stage.moved(first, path) for stage in stages]))
         known[build] = path, wiring[-1]
         roles.add(probe.calls)
-        peaks.append(probe.peak)
         latest = copy.copy(stream_of(probe.output))
         network.release(path, parameters=False)
 
@@ -104,20 +101,20 @@ def _probe(
     rest = {p: m for p, m in network.modules.items() if p and not f"{p}.".startswith(inner)}
     rest = {p: m for p, m in rest.items() if p == head or p not in entered}
     with intercept([(network.layers[head], lambda call, x: x)]):
-        run = functools.partial(run_block, network, len(network.blocks), past)
+        run = functools.partial(run_block, network, len(network.blocks), inputs)
         probe = Probe(network, rest, run)
         wiring.append([Stage((head,), fold=s.fold) for s in probe.stages() if head in s.layers])
     if not agree(probe.calls[-1].input, hidden):
         raise _Unlike
     roles.add(probe.calls)
-    return Survey(head, outputs, wiring, roles.rotation(biases), max(peaks))
+    return Survey(head, outputs, wiring, roles.rotation(biases))
 
 
 def _run_whole(open_network: Callable[[], Network], tokens: mx.array) -> tuple[list[Any], mx.array]:
     """Check every weight, and give each block's output and the head's input."""
     network = open_network()
-    network.check_finite(network.outside)
-    for path in network.outer:
+    network.check_finite(network.outer_tensors)
+    for path in network.outer_layers:
         network.check_finite([path])
         network.release(path)
     network, outputs = open_network(), []
@@ -126,8 +123,7 @@ def _run_whole(open_network: Callable[[], Network], tokens: mx.array) -> tuple[l
         network.check_finite(network.tensors_in(network.blocks[index]))
         outputs.append(refill(output, arrays_in(output)))
 
-    network.on_block = keep
-    hidden = network.forward(tokens, cached=False)
+    hidden = network.forward(tokens, keep, cached=False)
     if not mx.isfinite(hidden).all():
         raise PolarError(f"This {network.name} model's activations are not finite.")
     return outputs, hidden

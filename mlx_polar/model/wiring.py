@@ -69,12 +69,6 @@ class Probe:
         )
         mx.eval(arrays_in(self.output), [(call.input, call.output) for call in self.calls])
 
-    @property
-    def peak(self) -> float:
-        """The largest activation."""
-        values = arrays_in([self.output, *((call.input, call.output) for call in self.calls)])
-        return mx.stack([mx.abs(x).max().astype(mx.float32) for x in values]).max().item()
-
     def stages(self, guess: Sequence[Stage] = ()) -> list[Stage]:
         """The block's stages in order, with the folds of `guess` if they hold here too.
 

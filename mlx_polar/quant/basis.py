@@ -12,7 +12,7 @@ from .linalg import ridge
 
 @dataclass(frozen=True)
 class Basis:
-    """M = diag(scales)·Q. Q is random signs, a Hadamard block of the whole width, then mirrors.
+    """M = diag(scales)·Q. Q is a randomized Hadamard transform, then Householder reflections.
 
     It takes O(n log n) to apply.
     """
@@ -21,7 +21,7 @@ class Basis:
     """(n,)"""
     left: mx.array
     right: mx.array
-    """(n, r) and (r, n): the product of r mirrors is I − left·right."""
+    """(n, r) and (r, n): the product of r reflections is I − left·right."""
 
     @classmethod
     def of(cls, scales: mx.array, moves: list[tuple[mx.array, mx.array]]) -> "Basis":

@@ -27,9 +27,9 @@ class Weight(Protocol):
     def read(self) -> Reader: ...
 
 
-def runs(shape: tuple[int, ...], limit: int = CHUNK) -> list[slice]:
-    """Equal runs of the first axis that hold about `limit` values or fewer."""
-    step = math.ceil(shape[0] / math.ceil(math.prod(shape) / limit))
+def runs(shape: tuple[int, ...], limit: int | None = None) -> list[slice]:
+    """Equal runs of the first axis that hold about `limit` values or fewer: by default `CHUNK`."""
+    step = math.ceil(shape[0] / math.ceil(math.prod(shape) / (limit or CHUNK)))
     return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
 
 

@@ -44,6 +44,6 @@ def inverse_factor(matrix: mx.array) -> mx.array:
 def ridge(target: mx.array, hessian: mx.array, damping: float) -> mx.array:
     """target·(H + damping·mean(diag H)·I)⁻¹."""
     upper = inverse_factor(damped(hessian, damping))
-    result = (target / mean_diagonal(hessian)) @ upper.T @ upper
+    result = (target / mean_diagonal(hessian)) @ upper.swapaxes(-1, -2) @ upper
     mx.eval(result)
     return result

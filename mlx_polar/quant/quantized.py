@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from . import chunks
 from .chunks import Tensors, Weight, join, runs
-from .grids import Grid
+from .grids.grid import Grid
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,12 @@ class Quantized:
         weight = self.grid.dequantize({name: x[index] for name, x in self.tensors.items()})
         return weight if self.channel_scales is None else weight / self.channel_scales
 
+    def divide_rows(self, divisor: mx.array) -> "Quantized":
+        """The same codes, for the weight with each row divided by its entry of `divisor`."""
+        factors = {name: self.tensors[name] for name in self.grid.row_factors}
+        divided = {name: (x / divisor[..., None]).astype(x.dtype) for name, x in factors.items()}
+        return Quantized(self.grid, self.tensors | divided, self.channel_scales)
+
 
 def by_runs(
     weight: Weight,
@@ -30,6 +37,6 @@ def by_runs(
     scales: mx.array | None = None,
 ) -> Quantized:
     """Round a weight a run of rows at a time, by default to the nearest codes."""
-    parts = (weight.read(rows) for rows in runs(weight.shape, 2**22))
+    parts = (weight.read(rows) for rows in runs(weight.shape, chunks.CHUNK // 4))
     scaled = (part if scales is None else part * scales for part in parts)
     return Quantized(grid, join(map(rounding or grid.nearest, scaled)), scales)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 
 from .chunks import Weight, runs
-from .grids import Grid
+from .grids.grid import Grid
 from .linalg import mean_diagonal
 
 Pool = Callable[[mx.array], mx.array]

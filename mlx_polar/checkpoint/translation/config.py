@@ -126,7 +126,7 @@ def _dense_blocks(c: dict) -> dict:
 
 def _gemma4(c: dict) -> dict:
     """transformers 5 lists the widths of the full-attention blocks one block at a time."""
-    own = next(iter((c.get("per_layer_config") or {}).values()), {})
+    own: dict = next(iter((c.get("per_layer_config") or {}).values()), {})
     heads = own.get("num_key_value_heads")
     return {
         "global_head_dim": own.get("head_dim", c["head_dim"]),

@@ -24,7 +24,7 @@ _ROTARY_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportiona
 
 
 def ignored_settings(model: nn.Module, config: dict) -> list[str]:
-    """What mlx-lm's model leaves out and no config can give it. One that differs more is refused."""
+    """What mlx-lm's model leaves out, whatever its config. What it would get wrong is refused."""
     if (known := text_settings(config)) is None:
         return []
     read, usual, taken = values(known), values(type(known)()), _arguments(model)

@@ -159,7 +159,7 @@ def _stack_experts(weights: Tensors, wanted: Shapes) -> Tensors:
 
 
 def _move_strays(weights: Tensors, wanted: Shapes) -> Tensors:
-    """A tensor whose block holds it under another name or parent, as `mlp` for `block_sparse_moe`."""
+    """A tensor under another name or parent in its block, as `mlp` for `block_sparse_moe`."""
 
     def places(shapes: Shapes) -> dict[tuple, str]:
         found = defaultdict(list)

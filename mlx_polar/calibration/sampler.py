@@ -1,0 +1,100 @@
+"""Choose what samples the calibration text: the model, a rounded copy, or a small stand-in."""
+
+import math
+from dataclasses import dataclass
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..machine import memory_limit
+from ..model.layers import is_layer
+from ..model.network import Network
+from ..model.sizes import cache_bytes
+from ..progress import Progress, log
+from . import sampling
+from .corpus import leading_tokens, with_start
+
+STAND_IN = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHE_BYTES = 2e9
+"""Memory for the key-value caches of one batch."""
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """`bits` is None for the model as it is. `nbytes` is None if no copy of it fits."""
+
+    bits: int | None
+    nbytes: float | None
+
+
+def choose(source: Checkpoint) -> Sampler:
+    weights, room = source.meta.size, memory_limit()
+    whole = 4 * weights if mx.default_device() == mx.cpu else source.nbytes
+    if whole <= 0.4 * room:
+        return Sampler(None, whole)
+    for bits in (4, 3):
+        if (size := min(weights * (bits + 0.5) / 8, source.nbytes)) <= 0.6 * room:
+            return Sampler(bits, size)
+    return Sampler(None, None)
+
+
+def write(source: Checkpoint, shape: tuple[int, int], seed: int, dtype: mx.Dtype) -> np.ndarray:
+    """Tokens (samples, length). A GPU computes them in `dtype`."""
+    sampler = choose(source)
+    if sampler.nbytes is None:
+        log.info(f"No copy of this model fits in memory, so {STAND_IN} writes the text.")
+        return _borrowed(source, shape, seed)
+    by = f"a {sampler.bits}-bit copy of the model" if sampler.bits else "the model"
+    model = _resident(source, sampler.bits, dtype)
+    progress = Progress(f"Sampling {shape[0]} x {shape[1]} tokens from {by}", 1)
+    batch_size = _batch_size(model, shape)
+    return sampling.write(model, source.tokenizer, shape, batch_size, seed, progress.advance)
+
+
+def _borrowed(source: Checkpoint, shape: tuple[int, int], seed: int) -> np.ndarray:
+    """The stand-in's text, in the source's tokens."""
+    stand_in, start = Checkpoint(STAND_IN), leading_tokens(source.tokenizer)
+    tokens: list[int] = []
+    count, length = shape[0], shape[1] - len(start)
+    while len(tokens) < count * length:
+        for row in write(stand_in, (count, 512), seed + len(tokens), stand_in.dtype).tolist():
+            text = stand_in.tokenizer.decode(row, skip_special_tokens=True)
+            tokens += source.tokenizer.encode(text, add_special_tokens=False)
+    return with_start(np.array(tokens[: count * length], np.int32).reshape(count, length), start)
+
+
+def _resident(source: Checkpoint, bits: int | None, dtype: mx.Dtype) -> nn.Module:
+    """The model in memory, read and rounded a layer at a time."""
+    model = source.model()
+
+    def wanted(path: str, module: nn.Module) -> bool:
+        plain = is_layer(module) and hasattr(module, "to_quantized")
+        return plain and bool(source.meta.rules[path]) and module.weight.shape[-1] % 64 == 0
+
+    # The largest go first, while there is most room for them.
+    paths = sorted(source.meta.layers, key=lambda path: source.meta.layers[path].size)
+    originals = {path: m.parameters() for path, m in model.named_modules() if is_layer(m)}
+    if dtype != source.dtype and not source.format.own_floats:
+        model.set_dtype(dtype)
+    if bits:
+        nn.quantize(model, 64, bits, class_predicate=wanted)
+    modules = dict(model.named_modules())
+    for path in reversed(paths):
+        mx.eval(originals.pop(path))
+        mx.eval(modules[path].parameters())
+    mx.eval(model.parameters())
+    if mx.default_device() == mx.cpu:
+        # There only float32 products are quick.
+        for layer in Network(model).layers.values():
+            # In one graph, MLX would unpack many of a rounded copy's layers at once.
+            layer.load(remember=bits is None, in_runs=bits is not None and len(layer.shape) == 2)
+    return model
+
+
+def _batch_size(model: nn.Module, shape: tuple[int, int]) -> int:
+    """Equal batches whose caches fit. A cache grows in steps of 256 tokens."""
+    each = cache_bytes(model, 256 * math.ceil(shape[1] / 256))
+    most = max(1, min(128, int(CACHE_BYTES / (1 + each))))
+    return math.ceil(shape[0] / math.ceil(shape[0] / most))

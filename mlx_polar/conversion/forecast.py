@@ -1,0 +1,122 @@
+"""Predict a conversion's memory, disk and time, and refuse one that cannot fit."""
+
+import math
+import timeit
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+
+from ..calibration import sampler
+from ..calibration.sensitivity import TWO_SIDED_ROWS
+from ..calibration.sequential import KEPT_BYTES
+from ..calibration.statistics import EXPERT_HESSIANS
+from ..calibration.streams import BATCH_TOKENS
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.workspace import check_disk, work_root
+from ..errors import PolarError
+from ..machine import memory_limit
+from ..model.layers import Layer
+from ..model.network import Network
+from ..options import Options
+from ..progress import duration, gigabytes, log
+from ..quant.chunks import WHOLE
+from .bits import SENSITIVITY_BYTES, SENSITIVITY_TOKENS
+from .samples import held_back_count
+
+_PROGRAM = 0.9e9
+"""Python, the libraries, MLX's buffer cache and the solver's run of rows."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    memory: float
+    disk: float
+    seconds: float
+
+
+def forecast(source: Checkpoint, options: Options, size: float) -> Forecast:
+    """`size` is the output's."""
+    network = source.meta
+    stored, written = source.nbytes / network.size, size / network.size  # Bytes a weight.
+    blocks = [[network.layers[p] for p in network.layers_in(block)] for block in network.blocks]
+    block = max(sum(layer.size for layer in layers) for layers in blocks)
+    outer = [network.layers[path].size for path in network.outer_layers]
+    vocabulary = max(outer) * stored + sum(outer) * written + max(outer) * written
+    if not options.calibrated:
+        memory = _PROGRAM + max(vocabulary, block * (stored + 2 * written))
+        return Forecast(memory, 2 * size, 3 + network.size / 1e8)
+
+    inner = [layer for layers in blocks for layer in layers]
+    widest = max(layer.shape[-1] for layer in inner)
+    width = next(network.layers[p].shape[-1] for p in network.outer_layers)
+    tokens, length = options.sample_count * options.sequence_length, options.sequence_length
+    batch = 4 * max(BATCH_TOKENS, length) * max(max(layer.shape[-2:]) for layer in inner) * 6
+    # Each stream holds a small weight in float32, and makes a large one again when it is needed.
+    held = (sum(x.size * (8 if x.size <= WHOLE else stored) for x in layers) for layers in blocks)
+    in_block = max(held) + block * written + 8 * max(max(map(_matrix, inner)) - WHOLE, 0)
+    experts = max(x.is_routed * x.shape[0] * x.shape[-1] ** 2 for x in inner)
+    in_block += max(16 * widest**2, 8 * widest**2 + batch, 16 * min(experts, EXPERT_HESSIANS))
+    if options.measured:
+        in_block += 2 * max(sum(map(_matrix, layers)) for layers in blocks)
+    memory = _PROGRAM + max(vocabulary + 16 * width**2, in_block)
+    if not options.calibration:
+        copy = sampler.choose(source).nbytes or 1e9
+        memory = max(memory, _PROGRAM + copy + min(sampler.CACHE_BYTES, 3 * copy))
+    disk = 2 * size + 6 * 4 * tokens * width + min(KEPT_BYTES, 8 * tokens * (width + widest))
+    if options.measured:
+        sides = sum(4 * x.shape[-2] ** 2 for x in inner if x.shape[-2] <= TWO_SIDED_ROWS)
+        disk += sides + min(SENSITIVITY_BYTES, 2 * tokens * width * len(blocks))
+    return Forecast(memory, disk, _seconds(network, inner, options))
+
+
+def _seconds(network: Network, inner: list[Layer], options: Options) -> float:
+    """Matrix products, and sweeps over all weights. The factors are fitted to runs on a CPU."""
+    tokens, length = options.sample_count * options.sequence_length, options.sequence_length
+    # Most experts rest, so count eight of each stack.
+    active = sum(_matrix(x) * (min(x.shape[0], 8) if x.is_routed else 1) for x in inner)
+    whole = active + network.layers[network.head].size
+    checked = 1000 + 3 * held_back_count(options.sample_count) * length
+    products = (5 if options.algorithm.gptq else 3) * tokens * active + checked * whole
+    products += 2 * sum(x.size * x.shape[-1] for x in network.layers.values())
+    sweeps = 800 if options.thorough else 300
+    if not options.calibration:
+        products, sweeps = products + 3 * tokens * whole, sweeps + length // 2
+    if options.measured:
+        products += 5 * min(tokens // 2, SENSITIVITY_TOKENS) * whole
+    square, long = mx.ones((1024, 1024)), mx.ones(2**23)
+    product = _timed(square, lambda x: x @ square) / 1024**3
+    sweep = _timed(long, lambda x: x + long) / long.size
+    return 5 + products * product + sweeps * network.size * sweep
+
+
+def _matrix(layer: Layer) -> int:
+    """The size of a layer's weight, or of one expert's."""
+    return math.prod(layer.shape[-2:])
+
+
+def _timed(x: mx.array, step: Callable[[mx.array], mx.array]) -> float:
+    """The seconds that a step takes, at best, in a chain of four."""
+    chains = timeit.repeat(lambda: mx.eval(step(step(step(step(x))))), number=1, repeat=3)
+    return min(chains) / 4
+
+
+def check(predicted: Forecast, options: Options, out: Path) -> None:
+    log.info(
+        f"Expect about {gigabytes(predicted.memory)} of memory, {gigabytes(predicted.disk)} of "
+        f"disk and {duration(predicted.seconds)}"
+    )
+    if predicted.memory > memory_limit():
+        advice = "Use a machine with more memory."
+        if options.calibrated:
+            less = "--bits in place of a size, " * options.measured
+            advice = f"Try {less}a shorter --sequence-length, or --method rtn, which needs least."
+        raise PolarError(
+            f"This needs about {gigabytes(predicted.memory)} of memory, and the device has "
+            f"{gigabytes(memory_limit())}. {advice}"
+        )
+    if not options.dry_run:
+        earlier = sum(f.stat().st_size for f in work_root(out).rglob("*") if f.is_file())
+        advice = "put --mlx-path on another disk" + ", or lower --num-samples" * options.calibrated
+        check_disk(out, max(predicted.disk - earlier, predicted.disk / 8), advice)

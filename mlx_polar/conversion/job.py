@@ -1,0 +1,82 @@
+"""What the steps of one conversion share, and how a finished part of the model is stored."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from ..calibration.plan import Choices, Plan
+from ..calibration.ranks import Ranks
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.workspace import Workspace
+from ..formats.format import Format
+from ..model.network import Network, check_finite
+from ..model.wiring import Stage
+from ..options import Options
+from ..quant.chunks import Tensors, join, runs
+from ..quant.quantized import Quantized
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Checkpoint
+    options: Options
+    format: Format
+    dtype: mx.Dtype
+    choices: Choices
+    ranks: Ranks
+    work: Workspace
+
+    @property
+    def parts(self) -> list[str]:
+        """What comes before the blocks, each block, and what comes after."""
+        return [f"part{number}" for number in range(len(self.source.meta.blocks) + 2)]
+
+    def finished(self, names: Iterable[str]) -> int:
+        """How many of these, from the first on, every rank has stored."""
+        flags = [*(self.work.has(name) for name in names), False]
+        return self.ranks.gather(mx.array(flags.index(False))).min().item()
+
+    def store(
+        self,
+        number: int,
+        network: Network,
+        names: Iterable[str],
+        solved: Mapping[str, Quantized],
+        stages: Iterable[Stage] = (),
+    ) -> None:
+        """Save a part: the named layers and tensors, with the stages' channel scales folded in."""
+        layers, tensors = {name: solved[name] for name in names if name in solved}, {}
+        for name in (name for name in names if name not in solved):
+            if (layer := network.layers.get(name)) is None:
+                tensors[name] = network.tensor(name)
+            elif name in self.choices.kept and layer.kept:
+                tensors |= {f"{name}.{key}": x for key, x in layer.kept.tensors.items()}
+            else:
+                parts = ({"w": layer.read(r).astype(self.dtype)} for r in runs(layer.shape))
+                tensors[f"{name}.weight"] = join(parts)["w"]
+        for stage in () if self.format.stores_scales else stages:
+            scales = solved[stage.layers[0]].channel_scales if stage.layers[0] in solved else None
+            if (fold := stage.fold) and scales is not None:
+                tensors |= fold.apply(scales, tensors)
+                if fold.producer in layers:
+                    layers[fold.producer] = layers[fold.producer].divide_rows(fold.per_row(scales))
+        for name in tensors.keys() & names:
+            tensors[name] = tensors[name].astype(network.stored_dtype(name, self.dtype))
+        for path, quantized in layers.items():
+            tensors |= {f"{path}.{key}": x for key, x in self.format.tensors(quantized).items()}
+        mx.eval(tensors)
+        floats = {name: x for name, x in tensors.items() if mx.issubdtype(x.dtype, mx.floating)}
+        check_finite(floats, f" as {self.dtype}. The source is damaged, or needs --dtype bfloat16")
+        self.work.save(self.parts[number], tensors)
+
+    def stored(self, number: int, plan: Plan, but: set[str]) -> dict[str, Quantized]:
+        """The quantized layers of a part that has no folds."""
+        layers: dict[str, Tensors] = {}
+        for name, tensor in self.work.load(self.parts[number]).items():
+            path, _, kind = name.rpartition(".")
+            if path in plan.grids and path not in but:
+                layers.setdefault(path, {})[kind] = tensor
+        mx.eval(layers)
+        scales = {path: tensors.pop("channel_scales", None) for path, tensors in layers.items()}
+        return {path: Quantized(plan.grids[path], layers[path], scales[path]) for path in layers}

@@ -1,0 +1,49 @@
+"""The report of a conversion, and its folder."""
+
+import functools
+from pathlib import Path
+
+from ..calibration.plan import Plan
+from ..checkpoint import workspace, writer
+from ..checkpoint.card import write_card
+from ..model.rotation import Rotation
+from ..progress import gigabytes, log
+from .job import Job
+
+
+def describe(job: Job, plan: Plan, rotation: Rotation | None) -> dict:
+    network, size = job.source.meta, job.choices.total(plan)
+    layers = {p: {"bits": g.bits, "group_size": g.group_size} for p, g in plan.grids.items()}
+    layers |= {
+        p: {key: k.layout[key] for key in ("bits", "group_size")} for p, k in plan.kept.items()
+    }
+    unquantized = [path for path in network.layers if layers and path not in layers]
+    if unquantized:
+        log.info(f"Left unquantized, by their width or the model's wish: {', '.join(unquantized)}")
+    if job.options.sized:
+        log.info(f"The plan takes {gigabytes(size)}")
+    return {
+        "size_bytes": size,
+        "bpw": 8 * size / network.size,
+        "layers": dict(sorted(layers.items())),
+        "unquantized": unquantized,
+        "ignored": job.source.ignored,
+        "rotated": rotation is not None,
+        **dict.fromkeys(("path", "kl", "top1", "tokens")),
+    }
+
+
+def assemble(job: Job, plan: Plan, rotation: Rotation | None) -> Path:
+    folder, source = job.work.staging(), job.source
+    writer.write_shards(folder, [job.work.file(part) for part in job.parts], source.meta.size)
+    describe = functools.partial(job.format.describe, folder, grids=plan.grids, kept=plan.kept)
+    writer.write_config(folder, source, job.dtype, describe)
+    writer.copy_files(folder, source)
+    changes = rotation.changes if rotation else ()
+    writer.write_changes(folder, [*writer.read_changes(source.folder), *changes])
+    return folder
+
+
+def publish(job: Job, folder: Path, report: dict, mlx_path: str | Path) -> Path:
+    write_card(folder, job.source.name, job.options, job.format, report)
+    return workspace.publish(folder, mlx_path)

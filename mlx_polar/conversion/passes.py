@@ -1,0 +1,130 @@
+"""The passes over the model that store its parts. Each goes on from the last finished part."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from ..calibration.plan import Plan
+from ..calibration.sequential import HELD_BACK, Calibrator
+from ..calibration.solver import Solver
+from ..calibration.streams import BATCH_TOKENS, Stream
+from ..model.network import batches
+from ..model.rotation import Rotation
+from ..model.survey import Survey
+from ..progress import Progress, log
+from ..quant.basis import Tilt
+from ..quant.quantized import by_runs
+from .job import Job
+from .rotation import rotated
+from .samples import Samples
+
+
+def round_plainly(job: Job, plan: Plan) -> None:
+    """Round without calibration, a tensor at a time."""
+    network = job.source.network()
+    blocks = [network.tensors_in(block) for block in network.blocks]
+    parts = [network.outer_layers, *blocks, network.outer_tensors]
+    done = job.finished(job.parts)
+    progress = Progress("Rounding", len(parts) - done)
+    for number, names in list(enumerate(parts))[done:]:
+        solved = {}
+        for path in (name for name in names if name in plan.grids):
+            network.layers[path].load(remember=False)
+            network.check_finite([path])
+            solved[path] = by_runs(network.layers[path], plan.grids[path])
+            network.layers[path].release()
+        job.store(number, network, names, solved)
+        for path in network.outer_layers if number == 0 else network.blocks[number - 1 : number]:
+            network.release(path, parameters=number > 0)
+        progress.advance()
+
+
+@dataclass(frozen=True)
+class Calibration:
+    job: Job
+    survey: Survey
+    plan: Plan
+    samples: Samples
+
+    def embedding(self, rotation: Rotation | None) -> Rotation | None:
+        """Quantize the embeddings and start both streams. The rotation may gain a tilt."""
+        job, survey = self.job, self.survey
+        if job.finished(job.parts[:1]):
+            tilt = job.work.load("tilt") if job.work.has("tilt") else {}
+            return rotation.then(Tilt(**tilt)) if rotation and tilt else rotation
+        log.info("Quantizing the embedding")
+        calibrator = self._calibrator(rotation)
+        solved = calibrator.embeddings(lambda: rotated(job, rotation))
+        if rotation and rotation.head_gain is not None and survey.head in solved:
+            head = calibrator.clean.network.layers[survey.head]
+            counts = np.bincount(
+                np.array(self.samples.calibration).ravel(), minlength=head.shape[0]
+            )
+            rounded = solved[survey.head].read
+            fitted = Tilt.fit(head, rounded, rotation.head_gain, mx.array(counts, mx.float32))
+            job.work.save("tilt", dataclasses.asdict(fitted))
+            del head
+            calibrator = self._calibrator(rotation := rotation.then(fitted))
+        network = calibrator.clean.network
+        paths = [path for path in network.outer_layers if path not in survey.last]
+        for path in paths:
+            network.load(path)
+        calibrator.clean.enter()
+        calibrator.drifted.using(solved).enter()
+        job.store(0, network, paths, solved)
+        return rotation
+
+    def blocks(self, rotation: Rotation | None) -> list[mx.array]:
+        """Quantize block by block, then the head. Gives both streams' last held-back states."""
+        job, calibrator = self.job, self._calibrator(rotation)
+        clean, network = calibrator.clean, calibrator.clean.network
+        depth, done = len(network.blocks), job.finished(job.parts)
+        if done > 1:
+            log.info(f"Resuming after {min(done - 1, depth)} of {depth} blocks")
+        entered = network.release_entry(mx.load(clean.entry_file(HELD_BACK)))
+        drifted = calibrator.drifted.using(job.stored(0, self.plan, but=entered))
+
+        def quantize(index: int, names: list[str]) -> None:
+            measured = job.options.measured and index < depth
+            outputs = job.work.load(f"outputs{index}") if measured else {}
+            solver = dataclasses.replace(calibrator.solver, output_hessians=outputs)
+            solved = dataclasses.replace(calibrator, drifted=drifted, solver=solver).block(index)
+            job.store(index + 1, network, names, solved, self.survey.stages[index])
+
+        progress = Progress(f"Quantizing {depth} blocks", depth + 1 - done)
+        for index, block in list(enumerate(network.blocks))[done - 1 :]:
+            network.load(block)
+            quantize(index, network.tensors_in(block))
+            network.release(block)
+            job.finished(job.parts[index + 1 : index + 2])  # Waits for the other ranks.
+            clean.forget(index - 1)
+            drifted.forget(index - 1)
+            progress.advance(1, f"block {index + 1}/{depth}, drift {calibrator.drift(index):.1%}")
+
+        if done < len(job.parts):
+            for path in self.survey.last:
+                log.info("Quantizing the head")
+                network.load(path)
+            quantize(depth, [*self.survey.last, *network.outer_tensors])
+        return [stream.hidden(depth - 1, HELD_BACK) for stream in (clean, drifted)]
+
+    def _calibrator(self, rotation: Rotation | None) -> Calibrator:
+        job, tokens = self.job, self.samples.calibration
+        network, method = rotated(job, rotation), job.options.algorithm
+        own = dict(job.ranks.share(list(enumerate(batches(tokens, BATCH_TOKENS)))))
+
+        def stream(name: str) -> Stream:
+            every = (own if name in method.streams else {}) | {
+                HELD_BACK: self.samples.held_back[:1]
+            }
+            return Stream(job.work.folder / name, network, self.survey, every)
+
+        # A token counts as new unless it repeats another together with the three before it.
+        windows = np.lib.stride_tricks.sliding_window_view(np.array(tokens).ravel(), 4)
+        distinct, thorough = len(np.unique(windows, axis=0)), job.options.thorough
+        solver = Solver(
+            network, self.plan.grids, job.format, job.dtype, job.ranks, distinct, thorough, {}
+        )
+        return Calibrator(method, stream("clean"), stream("drifted"), list(own), solver)

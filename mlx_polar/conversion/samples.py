@@ -1,0 +1,53 @@
+"""The calibration data: the user's text, or the model's own."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from ..calibration import sampler
+from ..calibration.corpus import Corpus
+from ..calibration.openings import CODE, PROSE
+from ..checkpoint.checkpoint import Checkpoint
+from ..options import Options
+from ..progress import log
+from .job import Job
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Tokens (count, length)."""
+
+    calibration: mx.array
+    held_back: mx.array
+
+
+def probe_tokens(source: Checkpoint) -> mx.array:
+    texts = [" ".join(PROSE), "\n".join(CODE)]
+    return mx.array([source.tokenizer.encode(text)[:64] for text in texts])
+
+
+def held_back_count(samples: int) -> int:
+    return min(4, samples // 8 + 1)
+
+
+def from_corpus(corpus: Corpus, source: Checkpoint, options: Options) -> Samples:
+    wanted = options.sample_count + held_back_count(options.sample_count)
+    rows = corpus.samples(source.tokenizer, wanted, options.sequence_length, options.seed)
+    source.meta.check_tokens(mx.array(rows))
+    spare = wanted - options.sample_count if len(rows) == wanted else held_back_count(len(rows) - 1)
+    if rows.shape != (wanted, options.sequence_length):
+        log.info(f"{corpus.file} gives only {len(rows) - spare} x {rows.shape[1]} tokens")
+    return Samples(mx.array(rows[:-spare]), mx.array(rows[-spare:]))
+
+
+def from_model(job: Job) -> Samples:
+    options, ranks = job.options, job.ranks
+    wanted = options.sample_count + held_back_count(options.sample_count)
+    if not job.finished(["tokens"]):
+        shape = (-(-wanted // ranks.size), options.sequence_length)
+        dtype = mx.bfloat16 if job.source.dtype == mx.float16 != job.dtype else job.source.dtype
+        rows = sampler.write(job.source, shape, options.seed * ranks.size + ranks.rank, dtype)
+        job.work.save("tokens", {"tokens": ranks.gather(mx.array(rows)).reshape(-1, shape[1])})
+    tokens = job.work.load("tokens")["tokens"]
+    mx.eval(tokens)
+    return Samples(tokens[: options.sample_count], tokens[options.sample_count : wanted])

@@ -1,0 +1,1 @@
+"""The commands that measure checkpoints and devices."""

@@ -1,0 +1,81 @@
+"""GPTQ (Frantar et al., 2022): rounding with error feedback, for any grid.
+
+It minimizes tr(E H Eᵀ) for the error E of weights (batch, rows, n), given the Hessians H
+(batch, n, n) of their inputs. The batch is a layer's experts, or one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from .chunks import Tensors
+from .grids.grid import Grid
+from .linalg import damped, inverse_factor
+
+
+@dataclass(frozen=True)
+class Factor:
+    """The Cholesky factor of H⁻¹, which passes each column's error to those after it."""
+
+    order: mx.array
+    """(batch, n): the columns in the order of rounding. A group's columns stay together."""
+    upper: mx.array
+    """(batch, n, n), unit upper triangular: column j loses error_i · upper[i, j]."""
+    costs: mx.array
+    """(batch, n): what a unit of squared error in each column costs, once passed on."""
+
+
+def factorize(hessian: mx.array, group_size: int, damping: float) -> Factor:
+    """Order groups, and their columns, by falling diag H (act-order), and factorize H⁻¹ = UᵀU."""
+    batch, n, _ = hessian.shape
+    diagonal = mx.diagonal(hessian, 0, 1, 2).reshape(batch, -1, group_size)
+    order = mx.argsort(-diagonal, axis=-1) + mx.arange(0, n, group_size)[:, None]
+    order = _take(order, mx.argsort(-diagonal.sum(-1), axis=-1)).reshape(batch, n)
+    mx.eval(hessian)  # In one graph, every copy of it would be held at once.
+    upper = inverse_factor(
+        damped(mx.take_along_axis(_take(hessian, order), order[:, None], 2), damping)
+    )
+    pivots = mx.diagonal(upper, 0, 1, 2)
+    result = Factor(order, upper / pivots[..., None], pivots**-2)
+    mx.eval(result.order, result.upper, result.costs)
+    return result
+
+
+def round_weight(weight: mx.array, factor: Factor, grid: Grid, trials: int) -> Tensors:
+    """Round weights (batch, rows, n), which are in the grid's basis like the factor's Hessian."""
+    size, order, lower, tiles = grid.group_size, factor.order, factor.upper.swapaxes(1, 2), []
+
+    def round_tile(tile: mx.array, own: slice) -> mx.array:
+        errors, *rounded = grid.round_tile(tile, lower[:, own, own], factor.costs[:, own], trials)
+        tiles.append(rounded)
+        # Queueing each tile keeps the device busy and the graph short.
+        mx.async_eval(errors, rounded)
+        return errors
+
+    sweep(round_tile, size, _take(weight.swapaxes(1, 2), order), lower)
+    codes, *parameters = (mx.concatenate(parts, axis=1) for parts in zip(*tiles, strict=True))
+    columns, groups = mx.argsort(order, axis=-1), mx.argsort(order[:, ::size], axis=-1)
+    parts = _take(codes, columns), *(_take(x, groups) for x in parameters)
+    return grid.store(*(part.swapaxes(1, 2) for part in parts))
+
+
+def sweep(solve: Callable, width: int, x: mx.array, lower: mx.array, start: int = 0) -> mx.array:
+    """The errors of the columns x (batch, column, row), which are numbered from `start`.
+
+    `solve(part, columns)` gives those of `width` columns. Halving makes each update one product.
+    """
+    stop = start + x.shape[1]
+    if stop - start == width:
+        return solve(x, slice(start, stop))
+    middle = start + x.shape[1] // width // 2 * width
+    first, x = mx.split(x, [middle - start], axis=1)
+    errors = sweep(solve, width, first, lower, start)
+    del first
+    x = mx.addmm(x, lower[:, middle:stop, start:middle], errors, alpha=-1)
+    return mx.concatenate([errors, sweep(solve, width, x, lower, middle)], axis=1)
+
+
+def _take(x: mx.array, index: mx.array) -> mx.array:
+    """Reorder axis 1 of each member of the batch."""
+    return mx.contiguous(x)[mx.arange(x.shape[0])[:, None], index]

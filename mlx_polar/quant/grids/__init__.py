@@ -1,0 +1,1 @@
+"""Grids: the values that a weight may take, and how to round to them."""

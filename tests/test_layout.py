@@ -1,0 +1,68 @@
+"""The package's imports and habits, as docs/architecture.md states them."""
+
+import ast
+import dataclasses
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+import mlx_polar
+from mlx_polar.options import Options
+
+ROOT = Path(mlx_polar.__file__).parent
+FILES = sorted(ROOT.rglob("*.py"))
+ORDER = ["cli", "measure", "conversion", "calibration", "checkpoint", "formats", "model", "quant"]
+
+
+def imports(file):
+    package = ".".join(file.relative_to(ROOT.parent).parent.parts)
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def floor(name):
+    return ORDER.index(name) if name in ORDER else len(ORDER)
+
+
+def test_imports_point_down():
+    upward = [
+        (file.name, name)
+        for file in FILES
+        for name in imports(file)
+        if name.startswith("mlx_polar.")
+        and file.name != "__main__.py"
+        and floor(name.split(".")[1]) < floor(file.relative_to(ROOT).parts[0])
+    ]
+    assert not upward
+
+
+def test_only_formats_knows_a_format():
+    """`parity` tests each grid by name, and options and methods name the formats for users."""
+    particular = re.compile(r"formats\.(affine|polar|dense)|grids\.(?!grid\.|scalar\.)")
+    asks = re.compile(r"""(==|!=) ["'](affine|polar|dense)["']|["']polar["'] (not )?in""")
+    found = [
+        file.name
+        for file in FILES
+        if "formats" not in file.parts and "parity" not in file.name
+        if any(map(particular.search, imports(file)))
+        or asks.search(file.read_text("utf-8").replace('stored.mode != "affine"', ""))
+    ]
+    assert not found
+
+
+@pytest.mark.parametrize(
+    "habit", ["unittest", "export_to_dot", "sys.modules.items", "import torch"]
+)
+def test_the_package_does_without(habit):
+    assert not [file.name for file in FILES if habit in file.read_text("utf-8")]
+
+
+def test_options_can_be_copied_with_a_change():
+    high = dataclasses.replace(Options(target_bpw=4.0), effort="high")
+    assert (high.target_bpw, high.sample_count, Options().sample_count) == (4.0, 128, 64)

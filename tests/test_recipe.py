@@ -1,0 +1,121 @@
+"""The steps of the recipe inside a conversion, against float64 formulas and invariants."""
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+import tiny_models
+from support import QUICK, TOKENS, stock_logits
+
+import mlx_polar
+from mlx_polar.calibration import sequential, solver, statistics
+from mlx_polar.checkpoint import writer
+from mlx_polar.checkpoint.checkpoint import Checkpoint
+from mlx_polar.conversion import passes
+from mlx_polar.model import scoring
+from mlx_polar.model.intercept import intercept
+from mlx_polar.quant import chunks
+
+
+def activations(folder, tokens, layer):
+    """The input of a layer of the second block, and that block's output, under stock mlx-lm."""
+    model, seen = mlx_lm.load(str(folder))[0], {}
+    model.set_dtype(mx.float32)
+
+    def watch(name):
+        def handler(call, *args, **kwargs):
+            output = call(*args, **kwargs)
+            seen[name] = args[0] if name == "input" else output
+            return output
+
+        return handler
+
+    block = model.layers[1]
+    with intercept(
+        [(dict(block.named_modules())[layer], watch("input")), (block, watch("output"))]
+    ):
+        model(tokens)
+    return [np.array(seen[name].flatten(0, 1)).astype(np.float64) for name in ("input", "output")]
+
+
+@pytest.mark.parametrize("layer", ["self_attn.q_proj", "mlp.down_proj"])
+def test_drift_cancellation_aims_at_the_ridge_solution(layer, llama, tmp_path, monkeypatch):
+    """Only the embedding is rounded before the layer, so a stock model gives the drifted stream."""
+    path, seen = f"model.layers.1.{layer}", {}
+    pose, start = solver.Solver._pose, passes.Calibration.embedding
+
+    def spy(self, paths, fold, stats):
+        problem = pose(self, paths, None, stats)
+        if path in paths:
+            seen["target"] = np.array(problem.target(path, slice(0, 1), slice(None)))[0]
+            seen["distinct"] = self.distinct_tokens
+        return problem
+
+    def only(self, rotation):
+        seen["tokens"] = self.samples.calibration
+        return start(self, rotation)
+
+    monkeypatch.setattr(solver.Solver, "_pose", spy)
+    monkeypatch.setattr(passes.Calibration, "embedding", only)
+    rounded = ("model.embed_tokens", path)
+    rule = property(lambda model: lambda name, module: name in rounded)
+    monkeypatch.setattr("mlx_lm.models.llama.Model.quant_predicate", rule, raising=False)
+    mlx_polar.convert(llama, tmp_path / "out", rotate=False, dtype="float32", **QUICK)
+
+    source = mx.load(llama / "model.safetensors")
+    result = mx.load(tmp_path / "out" / "model.safetensors")
+    table = mx.dequantize(
+        *(result[f"model.embed_tokens.{k}"] for k in ("weight", "scales", "biases"))
+    )
+    drifted = tiny_models.save(tmp_path / "drifted", "llama")
+    mx.save_safetensors(
+        drifted / "model.safetensors", source | {"model.embed_tokens.weight": table}
+    )
+    (x, h), (x_hat, h_hat) = (activations(f, seen["tokens"], layer) for f in (llama, drifted))
+    weight = np.array(source[f"{path}.weight"].astype(mx.float32)).astype(np.float64)
+    n = weight.shape[1]
+    if layer == "mlp.down_proj":
+        size = np.sqrt((h**2).mean(1, keepdims=True))
+        x_hat, gap, ridge = x_hat / size, (h - h_hat) / size, 0.4 + 12 * n / seen["distinct"]
+    else:
+        gap, ridge = (x - x_hat) @ weight.T, 0.02 + 2 * n / seen["distinct"]
+    hessian = x_hat.T @ x_hat
+    change = gap.T @ x_hat @ np.linalg.inv(hessian + ridge * hessian.trace() / n * np.eye(n))
+    assert np.linalg.norm(seen["target"] - weight - change) < 0.01 * np.linalg.norm(change)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("llama", {"target_bpw": 4.6}), ("qwen3_moe", {}), ("qwen2", {"format": "polar"})],
+)
+def test_lower_size_limits_change_nothing(model_type, settings, tmp_path, monkeypatch):
+    """Sums taken in another order flip some codes, so the errors are compared, not the bytes."""
+    tied = model_type == "qwen2"
+    source = tiny_models.save(tmp_path / "source", model_type, tie_word_embeddings=tied)
+    whole = mlx_polar.convert(source, tmp_path / "whole", **settings, **QUICK)
+    limits = [
+        (chunks, {"CHUNK": 2**13, "WHOLE": 2**13}),
+        (solver, {"RUN": 2**14, "RUN_ROWS": 96}),
+        (statistics, {"EXPERT_HESSIANS": 2**14}),
+        (sequential, {"KEPT_BYTES": 0, "PASS_TOKENS": 128}),
+        (passes, {"BATCH_TOKENS": 192}),
+        (scoring, {"LOGITS": 2**13, "PASS_TOKENS": 64, "_HELD_WEIGHTS": 0}),
+        (writer, {"SHARD_BYTES": 50_000}),
+    ]
+    for module, values in limits:
+        for name, value in values.items():
+            monkeypatch.setattr(module, name, value)
+    parts = mlx_polar.convert(source, tmp_path / "parts", **settings, **QUICK)
+    assert [layer["bits"] for layer in parts["layers"].values()] == [
+        layer["bits"] for layer in whole["layers"].values()
+    ]
+    exact = stock_logits(source)
+    a, b = (stock_logits(tmp_path / name, trust_remote_code=True) for name in ("whole", "parts"))
+    assert np.linalg.norm(b - exact) == pytest.approx(np.linalg.norm(a - exact), rel=0.03)
+
+
+def test_a_released_network_raises(llama):
+    used = Checkpoint(llama).network()
+    used.forward(mx.array(TOKENS))
+    with pytest.raises(RuntimeError, match="released"):
+        used.forward(mx.array(TOKENS))
