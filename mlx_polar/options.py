@@ -61,13 +61,15 @@ class Options:
             check_choice(flag(name), getattr(self, name), allowed)
         for pattern, bits in (self.layer_bits or {}).items():
             check_choice(f"--layer-bits {pattern}", bits, BITS)
+        if self.calibration == "":
+            raise PolarError("--calibration is empty. Name a file, or leave the option out.")
         self._check_combinations()
         check_range("--sequence-length", self.sequence_length, 8, MAX_SEQUENCE_LENGTH)
         check_range("--num-samples", self.sample_count, 1, MAX_TOKENS // self.sequence_length)
         check_range("--seed", self.seed, 0, 2**32 - 1)
         for name, value in {"--target-bpw": self.target_bpw, "--max-size": self.max_bytes}.items():
-            if value is not None and not 0 < value < math.inf:
-                raise PolarError(f"{name} must be a positive number, not {value}.")
+            if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+                raise PolarError(f"{name} must be a positive number, not {value!r}.")
 
     @property
     def algorithm(self) -> Method:
@@ -108,6 +110,13 @@ class Options:
         """The flags of those options that are not at their defaults."""
         return [flag(n) for n in names if getattr(self, n) not in (getattr(Options, n), {})]
 
+    def idle(self) -> list[str]:
+        """The flags that were given, but that the method has no use for."""
+        idle = [] if self.algorithm.gptq else self.given("rotate")
+        return (
+            idle if self.calibrated else idle + self.given("num_samples", "sequence_length", "seed")
+        )
+
     def _check_combinations(self) -> None:
         if widths := self.given("bits", "recipe", "target_bpw", "max_size"):
             refuse(widths[1:], f"{widths[0]}: each sets the bits")
@@ -131,13 +140,13 @@ def check_range(name: str, value: Any, low: int, high: int) -> None:
 
 
 def check_choice(name: str, value: Any, allowed: tuple) -> None:
-    if value not in allowed:
+    if not any(value == choice and type(value) is type(choice) for choice in allowed):
         names = ", ".join(str(choice) for choice in allowed if choice is not None)
         raise PolarError(f"{name} must be one of {names}, not {value!r}.")
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--no-rotate" if name == "rotate" else "--" + name.replace("_", "-")
 
 
 def _parse_size(text: str) -> int:

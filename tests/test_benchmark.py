@@ -71,3 +71,9 @@ def test_the_memory_limit_is_the_devices_or_else_the_containers(tmp_path, monkey
     assert machine.memory_limit() == 1000
     limit.write_text("max\n")
     assert 10**9 < machine.memory_limit() < 10**14
+
+
+@pytest.mark.skipif(mx.default_device() == mx.gpu, reason="a GPU runs them")
+def test_half_precision_experts_on_a_cpu_give_one_line(tmp_path):
+    with pytest.raises(PolarError, match="MLX cannot run"):
+        job.benchmark(tiny_models.save(tmp_path, "qwen3_moe"), prompt_tokens=4, repeats=1)

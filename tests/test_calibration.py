@@ -1,9 +1,12 @@
+import gzip
 import json
 import shutil
+import tracemalloc
 
 import mlx.core as mx
 import mlx_lm
 import numpy as np
+import pyarrow.parquet
 import pytest
 from mlx_lm.tuner import datasets
 from polar_fixtures import edit_weights
@@ -14,6 +17,7 @@ from mlx_polar import PolarError
 from mlx_polar.calibration import sampler
 from mlx_polar.calibration.corpus import Corpus
 from mlx_polar.checkpoint.checkpoint import Checkpoint
+from mlx_polar.measure.texts import Text, windows
 
 LINES = prose(40).splitlines()
 CHAT = [{"role": "user", "content": "Hi\u2028there"}, {"role": "assistant", "content": "Héllo"}]
@@ -42,14 +46,94 @@ def json_lines(rows):
 
 def read(folder, name, content):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Corpus.read(folder / name)
+    return Corpus(folder / name, "train")
 
 
 @pytest.mark.parametrize("form", ROWS)
 def test_json_lines_are_read_as_mlx_lm_reads_them(form, tokenizer, tmp_path):
     stock = datasets.create_dataset(ROWS[form], tokenizer, None)
     expected = [token for row in ROWS[form] for token in stock.process(row)[0]]
-    assert read(tmp_path, "rows.txt", json_lines(ROWS[form])).tokens(tokenizer) == expected
+    assert read(tmp_path, "rows.txt", json_lines(ROWS[form])).tokens(tokenizer).tolist() == expected
+
+
+PAIRS = [(line, line.upper()) for line in LINES]
+KINDS = {
+    "ShareGPT": lambda q, a: {
+        "conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]
+    },
+    "Alpaca": lambda q, a: {"instruction": q, "input": "", "output": a},
+    "parts": lambda q, a: {
+        "messages": [
+            {"role": role, "content": [{"type": "text", "text": text}]}
+            for role, text in [("user", q), ("assistant", a)]
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("container", ["folder", "array", "parquet"])
+def test_data_sets_as_people_have_them(kind, container, tokenizer, tmp_path):
+    rows = [KINDS[kind](*pair) for pair in PAIRS]
+    if container == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path := tmp_path / "a.parquet")
+    elif container == "array":
+        (path := tmp_path / "a.json").write_text(json.dumps(rows, indent=2), "utf-8-sig")
+    else:
+        (tmp_path / "valid.jsonl").write_text("{}")
+        ((path := tmp_path) / "train.jsonl").write_text(json_lines(rows), "utf-8")
+    expected = "".join(f"<s>user: {q}</s>assistant: {a}</s>" for q, a in PAIRS)
+    assert tokenizer.decode(Corpus(path, "train").tokens(tokenizer).tolist()) == expected
+
+
+def test_a_lone_surrogate_and_a_few_empty_rows_are_passed_over(tokenizer, tmp_path):
+    corpus = read(tmp_path, "a.jsonl", '{"text": "a\\ud83d"}\n{"text": ""}\n{"text": "b"}')
+    assert tokenizer.decode(corpus.tokens(tokenizer).tolist()) == "<s>a\ufffd</s><s>b</s>"
+
+
+@pytest.mark.parametrize("form", ["text", "one line", "rows"])
+def test_memory_follows_the_tokens_and_not_the_file(form, llama, tokenizer, tmp_path):
+    text = json_lines(ROWS["text"]) if form == "rows" else prose(40)
+    (file := tmp_path / "big").write_text(text.replace("\n", "\n "[form == "one line"]) * 4000)
+    model = Checkpoint(llama)
+    assert model.tokenizer
+    tracemalloc.start()
+    samples = Corpus(file, "train").samples(tokenizer, 4, 64, 0)
+    cut = windows(Text.open(file), [model], 64, None, 2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (samples.shape, cut.tokens.shape) == ((4, 64), (2, 64))
+    assert peak < file.stat().st_size / 4
+
+
+STRICT = (
+    "{% for m in messages %}{% if m.content is string %}{{ raise_exception('parts') }}{% endif %}"
+    "{{ m.content[0].text }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("template", [STRICT, "{{ raise_exception('never') }}"])
+def test_a_template_that_refuses_our_openings_does_not_stop_the_work(template, llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "source")
+    (source / "chat_template.jinja").write_text(template)
+    assert mlx_polar.convert(source, tmp_path / "out", **QUICK)["calibrated"]
+
+
+@pytest.mark.parametrize("every_turn", [False, True])
+def test_a_bos_that_only_the_template_adds_starts_every_window(every_turn, llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "source")
+    core = json.loads((source / "tokenizer.json").read_text("utf-8")) | {"post_processor": None}
+    (source / "tokenizer.json").write_text(json.dumps(core))
+    if every_turn:
+        (source / "chat_template.jinja").write_text("{% for m in messages %}<s>x{% endfor %}")
+    model = Checkpoint(source)
+    (file := tmp_path / "text").write_text(prose(40), "utf-8")
+    every = [
+        windows(Text.open(file), [model], 64, None, 4).tokens,
+        Corpus(file, "train").samples(model.tokenizer, 4, 64, 0),
+        sampler.write(model, (4, 8), 0, mx.bfloat16),
+    ]
+    assert [(np.array(rows)[:, 0] == 256).all() for rows in every] == [not every_turn] * 3
 
 
 def test_short_rows_are_packed_without_padding(tokenizer, tmp_path):
@@ -65,7 +149,7 @@ def test_a_file_as_people_save_it_reads_the_same(name, change, tokenizer, tmp_pa
     text = prose(40) if name == "a.txt" else json_lines(ROWS["text"])
     clean, saved = read(tmp_path, name, text), read(tmp_path, name, SAVED[change](text))
     if name == "a.jsonl" or "line" not in change:  # In plain text, blank lines are tokens to score.
-        assert saved.tokens(tokenizer) == clean.tokens(tokenizer)
+        np.testing.assert_array_equal(saved.tokens(tokenizer), clean.tokens(tokenizer))
     np.testing.assert_array_equal(*(c.samples(tokenizer, 4, 64, 0) for c in (clean, saved)))
 
 
@@ -78,7 +162,19 @@ def test_a_file_as_people_save_it_reads_the_same(name, change, tokenizer, tmp_pa
         ("a.txt", b"one\n\0\0\1", "a.txt, line 2, is binary"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3, is not valid JSON"),
         ("a.txt", '{"text": "a"}\n{"txt": "b"}\n', "a.txt, line 2, is not an object"),
-        ("a.jsonl", '{"messages": ["hi"]}\n', "a.jsonl, line 1, is not an object"),
+        ("a.jsonl", '{"messages": ["hi"]}\n', "a.jsonl, line 1, has a turn"),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "user", "body": "hi"}]}',
+            "a.jsonl, line 1, has a turn",
+        ),
+        ("a.jsonl", '\n{"text": " "}\n{"messages": []}\n', "a.jsonl, line 2, is empty"),
+        ("a.json", '[{"text": "a"}, {"text": ]', "a.json, row 2, is not valid JSON"),
+        ("a.txt", "%PDF-1.4 and so on", "not plain text: it is a PDF"),
+        ("a.txt", "{\\rtf1\\ansi Hello}", "not plain text: it is RTF"),
+        ("a.jsonl", gzip.compress(b"{}"), "not plain text: it is compressed"),
+        ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("a.parquet", "PAR1 and no more", "Cannot read .*a.parquet"),
         ("a.jsonl", '{"text": null}\n', "a.jsonl, line 1, is not an object"),
         ("a.txt", "tiny", "a.txt has only"),
     ],

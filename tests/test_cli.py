@@ -6,8 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+from huggingface_hub.errors import RepositoryNotFoundError
 from support import digests, stock_kl
 
 from mlx_polar.checkpoint import hub
@@ -84,12 +86,18 @@ def test_measuring_commands_print_tables_json_and_plots(
     assert "Fits 16 GB" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("held", [[], ["model.safetensors"]])
-def test_upload(held, llama, tmp_path, monkeypatch):
-    sent = {}
+@pytest.mark.parametrize("held", [None, [".gitattributes"], ["pytorch_model.bin"], ["a.gguf"]])
+def test_upload(held, llama, tmp_path, monkeypatch, capsys):
+    sent, made = {}, []
+
+    def files(repo):
+        if held is None:
+            raise RepositoryNotFoundError("404", response=Mock(headers={}))
+        return held
+
     api = SimpleNamespace(
-        create_repo=lambda repo, exist_ok: SimpleNamespace(repo_id=repo),
-        list_repo_files=lambda repo: held,
+        create_repo=lambda repo, **options: made.append(options) or SimpleNamespace(repo_id=repo),
+        list_repo_files=files,
         upload_folder=lambda repo_id, folder_path: sent.update({repo_id: digests(folder_path)}),
     )
     monkeypatch.setattr(hub, "HfApi", lambda: api)
@@ -99,13 +107,32 @@ def test_upload(held, llama, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="hf auth login"):
         main(line)
     monkeypatch.setattr(hub, "get_token", lambda: "token")
-    if held:
-        with pytest.raises(SystemExit, match="already holds a model"):
+    if held and held != [".gitattributes"]:
+        with pytest.raises(SystemExit, match=f"already holds files, such as {held[0]}"):
             main(line)
+        assert not sent and not list(tmp_path.iterdir())
     else:
         main(line)
-    assert sent == ({} if held else {"me/tiny": digests(tmp_path / "out")})
-    assert (tmp_path / "out" / "README.md").exists()
+        assert sent == {"me/tiny": digests(tmp_path / "out")} and made[0]["private"]
+        assert "To publish it" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("private", [True, False])
+def test_only_a_public_source_gives_a_public_repository(private, tmp_path, monkeypatch):
+    api = Mock(**{"model_info.return_value.private": private, "list_repo_files.return_value": []})
+    monkeypatch.setattr(hub, "HfApi", lambda: api)
+    monkeypatch.setattr(hub, "get_token", lambda: "token")
+    hub.upload(tmp_path, "me/tiny", "owner/source")
+    assert api.create_repo.call_args.kwargs["private"] is private
+
+
+def test_the_last_pin_wins_and_idle_options_are_named(llama, tmp_path, capsys):
+    line = ["convert", "--model", str(llama), "--mlx-path", str(tmp_path / "out"), "--dry-run"]
+    line += ["--json", "--method", "rtn", "--seed", "1", "--revision", "v1"]
+    main([*line, "--layer-bits", "v_proj=8", "*=3", "v_proj=6"])
+    out, errors = capsys.readouterr()
+    assert json.loads(out)["layers"]["model.layers.0.self_attn.v_proj"]["bits"] == 6
+    assert "--seed has no effect" in errors and "--revision has no effect" in errors
 
 
 def test_the_example_runs(llama, tmp_path, monkeypatch, capsys):

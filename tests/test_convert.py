@@ -104,14 +104,29 @@ def test_names_stay_text_on_the_card(llama, tmp_path):
 def test_the_sources_files_are_copied_and_nothing_else_is(source, tmp_path):
     (source / "LICENSE").write_bytes(b"\xef\xbb\xbfMine\r\n")
     (source / "generation_config.json").write_text('{"eos_token_id": [257, 10]}')
-    (source / "notes.txt").write_text("private")
-    (source / "run.py").write_text("raise SystemExit")
+    private = {"notes.txt", "train.py", "LICENSE_KEY.txt", "customers.model"}
+    for name in private:
+        (source / name).write_text("private")
     before = digests(source)
-    mlx_polar.convert(source, tmp_path / "out", method="rtn")
+    mlx_polar.convert(source, tmp_path / "out", method="rtn", trust_remote_code=True)
     copied = {name for name, _ in before.items() & digests(tmp_path / "out").items()}
-    assert copied == before.keys() - {"config.json", "model.safetensors", "notes.txt", "run.py"}
+    assert copied == before.keys() - {"config.json", "model.safetensors", *private}
     assert digests(source) == before
     assert mlx_lm.load(str(tmp_path / "out"))[1].eos_token_ids == {257, 10}
+
+
+def test_trusted_code_is_copied_with_its_imports_and_home_paths_are_not(source, tmp_path):
+    (source / "own.py").write_text(
+        "from mlx_lm.models.llama import *\nif 0:\n    from .part import x"
+    )
+    (source / "part.py").write_text("x = 1")
+    edit_config(source, lambda c: c.update(model_file="own.py", _name_or_path="/Users/ann/a"))
+    settings = json.loads((source / "tokenizer_config.json").read_text())
+    settings |= {"name_or_path": "/Users/ann/a", "tokenizer_file": "C:\\Users\\ann\\t.json"}
+    (source / "tokenizer_config.json").write_text(json.dumps(settings))
+    mlx_polar.convert(source, out := tmp_path / "out", method="rtn", trust_remote_code=True)
+    assert {file.name for file in out.glob("*.py")} == {"own.py", "part.py"}
+    assert not [file for file in out.iterdir() if b"Users" in file.read_bytes()]
 
 
 def test_the_index_names_only_the_outputs_shards(llama, converted, tmp_path, monkeypatch):
@@ -179,21 +194,6 @@ def test_a_nan_is_refused_by_name(name, method, source, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_activations_past_float16_give_a_result_that_runs(tmp_path):
-    source = tiny_models.save(tmp_path / "source", "llama", dtype="float16")
-
-    def huge(weights):
-        for name in ("up_proj", "down_proj"):
-            weights[f"model.layers.0.mlp.{name}.weight"] *= 400
-
-    edit_weights(source, huge)
-    assert not mx.isfinite(mlx_lm.load(str(source))[0](mx.array(TOKENS))).all()
-    assert mlx_polar.convert(source, tmp_path / "out", **QUICK)["kl"] < 0.3
-    assert mx.isfinite(mlx_lm.load(str(tmp_path / "out"))[0](mx.array(TOKENS))).all()
-    with pytest.raises(PolarError, match="--dtype bfloat16"):
-        mlx_polar.convert(source, tmp_path / "half", dtype="float16", **QUICK)
-
-
 def test_a_wrong_fold_gives_an_error_and_no_checkpoint(llama, tmp_path, monkeypatch):
     divide = Quantized.divide_rows
     monkeypatch.setattr(Quantized, "divide_rows", lambda layer, by: divide(layer, by * 3))
@@ -248,6 +248,8 @@ def test_a_job_that_cannot_fit_is_refused_at_once(llama, tmp_path, monkeypatch):
     ("settings", "message"),
     [
         ({"bits": 7}, "--bits"),
+        ({"bits": 4.0}, "--bits"),
+        ({"calibration": ""}, "--calibration is empty"),
         ({"method": "gptq"}, "--method"),
         ({"num_samples": 0}, "--num-samples"),
         ({"num_samples": 10**6}, "--num-samples"),

@@ -5,7 +5,10 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
+from unittest import mock
 
+import mlx_lm
 import numpy as np
 import pytest
 import tiny_models
@@ -56,6 +59,21 @@ def interrupt():
     raise KeyboardInterrupt
 
 
+@pytest.fixture(scope="module")
+def interrupted(tmp_path_factory):
+    """A source, its work after one block, the settings, and the digests of the whole result."""
+    folder, settings = (
+        tmp_path_factory.mktemp("work"),
+        {"bits": 2, "embed_bits": 4, "effort": "high", **QUICK},
+    )
+    source = tiny_models.save(folder / "source", "qwen2", tie_word_embeddings=True)
+    assert mlx_polar.convert(source, folder / "whole", **settings)["rotated"]
+    stop = mock.patch("mlx_polar.calibration.sequential.Calibrator.drift", lambda *_: interrupt())
+    with stop, pytest.raises(KeyboardInterrupt):
+        mlx_polar.convert(source, folder / "out", **settings)
+    return source, folder / ".out.partial", settings, digests(folder / "whole")
+
+
 def test_twenty_kills_leave_no_output_and_resume_to_the_same_bytes(tmp_path):
     source = tiny_models.save(tmp_path / "source", "llama", num_hidden_layers=3)
     whole = start(source, tmp_path / "whole", QUICK)
@@ -102,6 +120,54 @@ def test_ctrl_c_resumes_after_the_last_block(model_type, settings, tmp_path, whe
     mlx_polar.convert(source, tmp_path / "out", **settings, **QUICK)
     assert "Resuming after 1 of" in caplog.text and "Sampling" not in caplog.text
     assert digests(tmp_path / "out") == digests(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage"),
+    [
+        ("part1.safetensors", lambda file: file.write_bytes(file.read_bytes()[:-999] + bytes(999))),
+        ("part0.safetensors", lambda file: file.write_bytes(b"")),
+        ("drifted/hidden0-0.safetensors", lambda file: file.write_bytes(file.read_bytes()[:999])),
+        ("clean/entry-0.safetensors", Path.unlink),
+        ("tokens.safetensors", lambda file: file.write_bytes(bytes(file.stat().st_size))),
+        ("outputs1.safetensors", Path.unlink),
+        ("tilt.safetensors", Path.unlink),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_damaged_work_is_done_again_to_the_same_bytes(pattern, damage, interrupted, tmp_path):
+    source, work, settings, expected = interrupted
+    [file] = shutil.copytree(work, tmp_path / ".out.partial").glob(f"*/{pattern}")
+    damage(file)
+    mlx_polar.convert(source, tmp_path / "out", **settings)
+    assert digests(tmp_path / "out") == expected
+
+
+def test_work_from_another_mlx_lm_is_not_resumed(interrupted, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "mlx_polar")
+    source, work, settings, _ = interrupted
+    for name, version in [("same", mlx_lm.__version__), ("newer", "9.9")]:
+        caplog.clear()
+        monkeypatch.setattr(mlx_lm, "__version__", version)
+        shutil.copytree(work, tmp_path / f".{name}.partial")
+        mlx_polar.convert(source, tmp_path / name, **settings)
+        assert ("Resuming" in caplog.text) == (name == "same")
+
+
+def test_the_other_ranks_keep_their_work_if_the_first_fails_to_assemble(llama, tmp_path):
+    (script := tmp_path / "run.py").write_text(
+        "import sys, mlx_polar\n"
+        "from mlx_polar.conversion import output\n"
+        "if sys.argv[1] == 'fail':\n"
+        "    output.assemble = lambda *_: __import__('time').sleep(1) or sys.exit(1)\n"
+        f"mlx_polar.convert({str(llama)!r}, {str(tmp_path / 'out')!r}, **{QUICK})\n"
+    )
+    launch = [shutil.which("mlx.launch", path=sys.exec_prefix + "/bin"), "-n", "2"]
+    for port, mode in [("32700", "fail"), ("32710", "finish")]:
+        line = [*launch, "--starting-port", port, "--", sys.executable, script, mode]
+        subprocess.run(line, capture_output=True, timeout=240, stdin=subprocess.DEVNULL)
+        assert bool(list(tmp_path.glob(".out.rank1.partial/*/part3.*"))) == (mode == "fail")
+        assert (tmp_path / "out").exists() == (mode == "finish")
 
 
 @pytest.mark.parametrize("other", ["options", "source", "text"])

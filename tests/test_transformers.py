@@ -3,6 +3,7 @@
 import shutil
 
 import mlx.core as mx
+import mlx_lm
 import numpy as np
 import pytest
 import sweep
@@ -119,12 +120,23 @@ def test_a_setting_that_mlx_lm_ignores_is_named_once_and_on_the_card(
         (
             "cohere2",
             lambda c: c.update(layer_types=sorted(c["layer_types"])[::-1]),
-            "sliding windows",
+            "order of sliding windows",
         ),
     ],
 )
 def test_a_setting_that_mlx_lm_would_get_wrong_is_refused(model_type, change, words, tmp_path):
     source = saved.save(tmp_path / "source", model_type, num_hidden_layers=4)
     edit_config(source, change)
-    with pytest.raises(mlx_polar.PolarError, match=f"cannot be given this model's {words}"):
+    with pytest.raises(mlx_polar.PolarError, match=f"cannot be given its {words}"):
         mlx_polar.convert(source, tmp_path / "out", method="rtn")
+
+
+def test_evaluate_scores_a_quantized_checkpoint_as_stock_mlx_lm_misreads_it(
+    fine_tune, text_file, tmp_path, caplog
+):
+    mlx_lm.convert(str(fine_tune), str(tmp_path / "stock"), quantize=True, q_bits=8)
+    mlx_polar.convert(fine_tune, tmp_path / "ours", method="rtn", bits=8)
+    folders = [tmp_path / "stock", tmp_path / "ours"]
+    stock, ours = mlx_polar.evaluate(folders, fine_tune, text=text_file, num_samples=1)
+    assert stock["kl"] > 100 * ours["kl"]
+    assert caplog.text.count("without its rotary base of 300") == 1

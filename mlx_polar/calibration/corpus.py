@@ -1,151 +1,151 @@
-"""Read a user's text: plain, or JSON Lines in mlx-lm's forms."""
+"""A user's text as tokens. Memory follows the tokens that are wanted, not the file."""
 
+import heapq
+import itertools
 import json
-from collections.abc import Iterable
+import random
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..errors import PolarError
+from ..errors import PolarError, one_line
+from . import records, rows
+from .tokens import chat, encode, leading_tokens, with_start
 
-MAX_BYTES = 10**9
-_PASSAGE = 8192
-"""Plain text is tokenized in passages of about this many characters, and only as many as needed."""
-_FORMS = 'an object with "text", "messages", or "prompt" and "completion"'
+WHOLE_CHARACTERS = 2**21
+"""Text is tokenized this much at a time, which takes some 300 MB."""
 
-
-def read_text(file: str | Path) -> str:
-    """A UTF-8 file's text, without a byte-order mark and with plain line ends."""
-    path = Path(file).expanduser()
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise PolarError(f"{file} is over the limit of 1 GB. A few megabytes are enough.")
-        text = path.read_text("utf-8-sig")
-    except OSError as error:
-        raise PolarError(f"Cannot read {file}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise PolarError(f"{file}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error
-    if (position := text.find("\0")) >= 0:
-        line = text.count("\n", 0, position) + 1
-        raise PolarError(f"{file}, line {line}, is binary, not UTF-8 text. Save it as UTF-8.")
-    if not text.strip():
-        raise PolarError(f"{file} is empty.")
-    return text
+Document = tuple[str, str | dict]
+"""Its place in the file, and a text or a chat. A mere passage of a text has no place."""
 
 
 class Corpus:
-    """A file's documents, checked when it is opened and tokenized on demand."""
+    """A file's documents, checked when it is opened and read again on demand."""
 
-    @classmethod
-    def read(cls, file: str | Path) -> "Corpus":
-        return cls(file, read_text(file))
-
-    def __init__(self, file: str | Path, text: str):
-        self.file, self.text = file, text
-        self.rows: list[tuple[int, dict]] = []
-        lines = [(n, line) for n, line in enumerate(self.text.split("\n"), 1) if line.strip()]
-        named = Path(file).suffix.lower() in (".jsonl", ".ndjson", ".json")
-        if named or _is_row(lines[0][1]):
-            self.rows = [(number, self._parse(number, line)) for number, line in lines]
+    def __init__(self, name: str | Path, split: str):
+        self.file = records.locate(name, split)
+        self.count = self.characters = 0
+        empty, first_empty = 0, ""
+        for place, document in self._read():
+            self.count, self.characters = (
+                self.count + bool(document),
+                self.characters + _size(document),
+            )
+            if not document:
+                empty, first_empty = empty + 1, first_empty or place
+        if first_empty and empty > self.count:
+            raise PolarError(f"{self.file}, {first_empty}, is empty, as are most of its rows.")
+        if not self.count:
+            raise PolarError(f"{self.file} is empty.")
 
     def samples(self, tokenizer: Any, count: int, length: int, seed: int) -> np.ndarray:
         """Up to `count` full sequences (count, length), packed from randomly chosen documents.
 
         A very short file gives two shorter ones.
         """
-        passages = [] if self.rows else _passages(self.text)
-        start = leading_tokens(tokenizer)
+        start = [*leading_tokens(tokenizer)]
         length -= len(start)
+        # More than is needed, so that samples come from many documents.
+        wanted = 4 * count * length
         tokens: list[int] = []
-        for index in np.random.default_rng(seed).permutation(len(self.rows or passages)):
-            if self.rows:
-                document = self._encode(tokenizer, *self.rows[index])
-            else:
-                document = tokenizer.encode(
-                    passages[index], add_special_tokens=False, verbose=False
-                )
-            tokens += document if tokens or document[: len(start)] != start else document[1:]
-            # Plain text gives more than is needed, so that samples come from many passages.
-            if len(tokens) >= count * length * (1 if self.rows else 4):
+        for place, document in self._drawn(8 * wanted, seed):
+            if not place and not (document := str(document).strip() + "\n").strip():
+                continue
+            encoded = self._encode(tokenizer, place, _shortened(document, 8 * wanted))
+            tokens += encoded if tokens or encoded[: len(start)] != start else encoded[len(start) :]
+            if len(tokens) >= wanted:
                 break
         if len(tokens) < 16:
             raise PolarError(f"{self.file} has only {len(tokens)} tokens, too few to calibrate on.")
         length = min(length, len(tokens) // 2)
-        rows = np.array(tokens[: len(tokens) // length * length], np.int32).reshape(-1, length)
-        return with_start(np.random.default_rng(seed).permutation(rows)[:count], start)
+        packed = np.array(tokens[: len(tokens) // length * length], np.int32).reshape(-1, length)
+        return with_start(np.random.default_rng(seed).permutation(packed)[:count], start)
 
-    def tokens(self, tokenizer: Any) -> list[int]:
+    def tokens(self, tokenizer: Any) -> np.ndarray:
         """The whole file, in order."""
-        if not self.rows:
-            return tokenizer.encode(self.text, add_special_tokens=False, verbose=False)
-        return [token for row in self.rows for token in self._encode(tokenizer, *row)]
+        parts: list[np.ndarray] = []
+        for place, group in itertools.groupby(self._documents(), lambda pair: pair[0]):
+            while batch := [
+                d for _, d in itertools.islice(group, WHOLE_CHARACTERS // records.PASSAGE)
+            ]:
+                document = batch[0] if place else "".join(map(str, batch))
+                parts.append(np.array(self._encode(tokenizer, place, document), np.int32))
+        return np.concatenate(parts)
 
-    def _parse(self, number: int, line: str) -> dict:
-        try:
-            row = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise PolarError(
-                f"{self.file}, line {number}, is not valid JSON ({error.msg}). "
-                f"Each line must be {_FORMS}."
-            ) from error
-        match row:
-            case {"prompt": str(prompt), "completion": str(answer)}:
-                turns = {"user": prompt, "assistant": answer}
-                messages = [{"role": role, "content": text} for role, text in turns.items()]
-                return {"messages": messages, "tools": row.get("tools")}
-            case {"messages": [_, *_] as turns} if all(_is_turn(turn) for turn in turns):
-                return row
-            case {"text": str(text)} if "messages" not in row:
-                return {"text": text}
-        raise PolarError(f"{self.file}, line {number}, is not {_FORMS}.")
+    def excerpts(self, tokenizer: Any, count: int, length: int) -> list[np.ndarray]:
+        """Runs of `length` tokens from `count` places spread evenly over a long file."""
+        found, documents, position = [], self._documents(), 0
+        for number in range(count):
+            tokens: list[int] = []
+            for place, document in documents:
+                position += _size(document)
+                if position > self.characters * number / count:
+                    tokens += self._encode(tokenizer, place, _shortened(document, 32 * length))
+                if len(tokens) >= length:
+                    found.append(np.array(tokens[:length], np.int32))
+                    break
+        return found
 
-    def _encode(self, tokenizer: Any, number: int, row: dict) -> list[int]:
-        if "messages" not in row:
-            tokens, end = tokenizer.encode(row["text"], verbose=False), tokenizer.eos_token_id
+    def _read(self) -> Iterator[Document]:
+        for place, row in records.records(self.file):
+            try:
+                document = rows.document(row) if place else row
+            except ValueError as error:
+                raise PolarError(f"{self.file}, {place}, {error}.") from error
+            if place and isinstance(document, str) and len(document) > WHOLE_CHARACTERS:
+                starts = range(0, len(document), records.PASSAGE)
+                yield from (("", document[i : i + records.PASSAGE]) for i in starts)
+            elif place or self.count or str(document).strip():
+                yield place, document
+
+    def _documents(self) -> Iterator[Document]:
+        return (pair for pair in self._read() if pair[1])
+
+    def _drawn(self, characters: int, seed: int) -> list[Document]:
+        """Documents in random order, about so many characters of them: reservoir sampling."""
+        count = max(characters * self.count // self.characters, 16)
+        keys = random.Random(seed)
+        return heapq.nsmallest(count, self._documents(), key=lambda _: keys.random())
+
+    def _encode(self, tokenizer: Any, place: str, document: str | dict) -> list[int]:
+        # JSON can hold half of a surrogate pair, which no tokenizer takes.
+        text = re.sub(
+            "[\ud800-\udfff]", "\ufffd", json.dumps(document, ensure_ascii=False, default=str)
+        )
+        document = json.loads(text)
+        if isinstance(document, str):
+            if not place:
+                return tokenizer.encode(document, add_special_tokens=False, verbose=False)
+            tokens, end = encode(tokenizer, document), tokenizer.eos_token_id
             return tokens if end is None or tokens[-1:] == [end] else [*tokens, end]
         if not tokenizer.has_chat_template:
             raise PolarError(
-                f"{self.file}, line {number}, is a chat, but the model has no chat template. "
+                f"{self.file}, {place}, is a chat, but the model has no chat template. "
                 'Use "text" rows or plain text.'
             )
         try:
-            return tokenizer.apply_chat_template(
-                row["messages"], tools=row.get("tools"), return_dict=False
-            )
+            return chat(tokenizer, document["messages"], tools=document["tools"])
         except Exception as error:  # A template can raise anything.
             raise PolarError(
-                f"{self.file}, line {number}, does not fit the model's chat template: {error}"
+                f"{self.file}, {place}, does not fit the model's chat template: {one_line(error)}."
             ) from error
 
 
-def leading_tokens(tokenizer: Any) -> list[int]:
-    """The BOS token in a list, if the tokenizer starts texts with it."""
-    return [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+def _size(document: str | dict) -> int:
+    if isinstance(document, str):
+        return len(document)
+    return sum(len(turn["content"]) + 1 for turn in document["messages"])
 
 
-def with_start(rows: np.ndarray, start: Iterable[int]) -> np.ndarray:
-    return np.hstack([np.tile(np.array(start, np.int32), (len(rows), 1)), rows])
-
-
-def _is_turn(turn: Any) -> bool:
-    return isinstance(turn, dict) and "role" in turn
-
-
-def _is_row(line: str) -> bool:
-    try:
-        row = json.loads(line)
-    except json.JSONDecodeError:
-        return False
-    return isinstance(row, dict) and bool(row.keys() & {"text", "messages", "prompt"})
-
-
-def _passages(text: str) -> list[str]:
-    """Cut after a line where one ends nearby."""
-    text, passages, start = text.strip() + "\n", [], 0
-    while start < len(text):
-        stop = text.find("\n", start + _PASSAGE, start + 2 * _PASSAGE) + 1 or start + 2 * _PASSAGE
-        passages.append(text[start:stop])
-        start = stop
-    return passages
+def _shortened(document: str | dict, characters: int) -> str | dict:
+    if isinstance(document, str):
+        return document[:characters]
+    turns = []
+    for turn in document["messages"]:
+        if characters > 0:
+            turns.append(turn | {"content": turn["content"][:characters]})
+        characters -= len(turn["content"])
+    return document | {"messages": turns}

@@ -26,6 +26,13 @@ class Ranks:
         """Stack each array of a tree over the ranks, on a new first axis."""
         return self._exchange(mx.distributed.all_gather, tree_map(lambda x: x[None], tree))
 
+    def wait(self) -> None:
+        """Until every rank has come this far."""
+        self.sum(mx.array(0))
+
+    def max(self, tree: Any) -> Any:
+        return tree_map(lambda x: x.max(0), self.gather(tree))
+
     def by_rows(self, work: Callable[[mx.array], Tensors], weight: mx.array) -> Tensors:
         """`work(weight)` for weights (batch, rows, n), each rank doing a run of the rows."""
         if self.size == 1:

@@ -14,7 +14,7 @@ from ..model.network import Network
 from ..model.sizes import cache_bytes
 from ..progress import Progress, log
 from . import sampling
-from .corpus import leading_tokens, with_start
+from .tokens import leading_tokens, with_start
 
 STAND_IN = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE_BYTES = 2e9

@@ -12,18 +12,13 @@ from mlx_lm.models.cache import make_prompt_cache
 from ..model.intercept import replaced
 from ..model.kernels import softmax_terms, substitutes
 from .openings import DOCUMENTS, QUESTIONS
+from .tokens import encode, try_chat
 
 
 def openings(tokenizer: Any, random: np.random.Generator) -> Iterator[list[int]]:
     """Tokenized openings without end, each used once before any is used again."""
-    encoded = [tokenizer.encode(text) for text in DOCUMENTS]
-    if tokenizer.has_chat_template:
-        encoded += [
-            tokenizer.apply_chat_template(
-                [{"role": "user", "content": text}], add_generation_prompt=True, return_dict=False
-            )
-            for text in QUESTIONS
-        ]
+    chats = (try_chat(tokenizer, [{"role": "user", "content": text}]) for text in QUESTIONS)
+    encoded = [*(encode(tokenizer, text) for text in DOCUMENTS), *filter(None, chats)]
     for _ in itertools.count():
         yield from (encoded[i] for i in random.permutation(len(encoded)))
 

@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from ..methods import Method
 from ..model.network import PASS_TOKENS, Network, batches
+from ..model.peaks import SAFE, Overflow, Peaks
 from ..model.scoring import relative_error
 from ..model.wiring import Stage
 from ..quant.quantized import Quantized, by_runs
@@ -51,23 +52,28 @@ class Calibrator:
         solved = {path: self._alone(path) for path in sorted(others & grids.keys())}
         clean, drifted = self._keeping(stages)
         drifted = drifted.using(solved)
+        narrow = inner and self.solver.dtype == mx.float16
+        peaks = Peaks(network, network.blocks[index : index + 1]) if narrow else None
         if inner:
-            clean.advance(index)
+            clean.advance(index, peaks)
+        solver = replace(self.solver, peaks=peaks and peaks.shared(self.solver.ranks.max))
         for stage in stages:
             if paths := [path for path in stage.layers if path in grids]:
-                observer = Observer(clean, drifted, index, self.batches, self.solver.ranks)
-                layers = self._stage(observer, stage, paths)
+                observer = Observer(clean, drifted, index, self.batches, solver.ranks)
+                layers = self._stage(solver, observer, stage, paths)
                 solved, drifted = solved | layers, drifted.using(layers)
         if inner:
-            drifted.advance(index)
+            drifted.advance(index, peaks)
+        if peaks and (peak := peaks.shared(solver.ranks.max).largest) > SAFE:
+            raise Overflow(peak)
         return solved
 
     def drift(self, index: int) -> float:
         """The typical relative error of the stream after a block, on the held-back samples."""
         return relative_error(*(s.hidden(index, HELD_BACK) for s in (self.drifted, self.clean)))
 
-    def _stage(self, observer: Observer, stage: Stage, paths: list[str]) -> dict[str, Quantized]:
-        solver, fold = self.solver, stage.fold if len(paths) == len(stage.layers) else None
+    def _stage(self, solver: Solver, observer: Observer, stage: Stage, paths: list[str]) -> dict:
+        fold = stage.fold if len(paths) == len(stage.layers) else None
         if self.method.gptq:
             return solver.gptq(paths, fold, observer.statistics(stage))
         # The papers scale only the layers that follow a norm, unless scales can be stored.

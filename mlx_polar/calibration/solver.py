@@ -10,6 +10,7 @@ import mlx.core as mx
 from ..formats.format import Format
 from ..model.folds import Fold
 from ..model.network import Network
+from ..model.peaks import Peaks
 from ..quant import scales
 from ..quant.chunks import ALL, Tensors, join, runs
 from ..quant.gptq import Factor, factorize, round_weight
@@ -48,6 +49,8 @@ class Solver:
     thorough: bool
     output_hessians: Mapping[str, mx.array]
     """For the layers that are rounded two-sided."""
+    peaks: Peaks | None = None
+    """Of the block's activations, if the checkpoint will compute in float16."""
 
     def gptq(
         self, paths: list[str], fold: Fold | None, statistics: Iterable[Statistics]
@@ -73,7 +76,9 @@ class Solver:
     ) -> dict[str, Quantized]:
         """AWQ's scale search, then nearest rounding."""
         pairs = [(self.network.layers[path], self.grids[path]) for path in paths]
-        s = self._scales(fold, functools.partial(scales.searched, hessian, magnitude, pairs))
+        s = self._scales(
+            paths[0], fold, functools.partial(scales.searched, hessian, magnitude, pairs)
+        )
         return {path: by_runs(*pair, scales=s) for path, pair in zip(paths, pairs, strict=True)}
 
     def _pose(self, paths: list[str], fold: Fold | None, stats: Statistics) -> _Problem:
@@ -89,7 +94,9 @@ class Solver:
             term = ridge(stats.stream_drift, hessian, 0.4 + 12 * load)
         if not routed:
             weights = [layers[path] for path in paths]
-            s = self._scales(fold, functools.partial(scales.balanced, hessian[0], weights, damping))
+            s = self._scales(
+                paths[0], fold, functools.partial(scales.balanced, hessian[0], weights, damping)
+            )
         if s is not None:
             # Random signs make the grid's Hadamard transform a randomized one.
             s = s * signs(n) if self.format.stores_scales else s
@@ -105,13 +112,15 @@ class Solver:
 
         return _Problem(target, hessian, damping, s)
 
-    def _scales(self, fold: Fold | None, choose: Callable) -> mx.array | None:
+    def _scales(self, path: str, fold: Fold | None, choose: Callable) -> mx.array | None:
         """The chosen scales as they can be stored or folded, or None if they can be neither."""
         if self.format.stores_scales:
             return choose(lambda values: values).astype(mx.float16).astype(mx.float32)
         if fold is None:
             return None
         s = choose(fold.pool)
+        if self.peaks:
+            s = fold.bounded(s, self.peaks.inputs[path], self.peaks.outputs[fold.producer])
         if fold.producer in self.grids and self.grids[fold.producer].bits == 8:
             # Rounding its scales again would cost an 8-bit layer more than its codes do.
             return 2 ** mx.round(mx.log2(s))

@@ -1,19 +1,21 @@
 """A residual stream over the calibration tokens, kept on disk and advanced a block at a time."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
-from ..model.blocks import BlockInputs, enter, refill, run_block, stream_of
+from ..checkpoint.workspace import Workspace
+from ..model.blocks import BlockInputs, enter, refill, run_block
 from ..model.intercept import Handler, intercept
 from ..model.network import Network, arrays_in
+from ..model.peaks import Peaks
 from ..model.survey import Survey
 from ..model.wiring import silence
-from ..quant.chunks import Reader, remembered
+from ..quant.chunks import Reader, Tensors, remembered
 from ..quant.quantized import Quantized
 
 BATCH_TOKENS = 2048
@@ -23,7 +25,7 @@ BATCH_TOKENS = 2048
 class Stream:
     """The state of each batch before each block, in one file. Memory holds one batch."""
 
-    folder: Path
+    work: Workspace
     network: Network
     survey: Survey
     tokens: Mapping[int, mx.array]
@@ -40,11 +42,10 @@ class Stream:
 
     def enter(self) -> None:
         """Run and store what precedes the first block."""
-        self.folder.mkdir(exist_ok=True)
         for batch, tokens in self.tokens.items():
             with self.network.using(self.weights):
                 entry = enter(self.network, tokens)
-            mx.save_safetensors(self.entry_file(batch), entry)
+            self.work.save(f"entry-{batch}", entry)
 
     def inputs(self, index: int, batch: int, hidden: mx.array | None = None) -> BlockInputs:
         """What precedes block `index`, with `hidden` in place of the stream if given."""
@@ -54,14 +55,14 @@ class Stream:
         def output(earlier: int) -> Any:
             template = self.survey.outputs[earlier]
             count = len(arrays_in(template))
-            sides = mx.load(self._file(f"sides{earlier}", batch)) if count > 1 else {}
+            sides = self._read(f"sides{earlier}", batch) if count > 1 else {}
             return refill(template, [hidden, *(sides[str(i)] for i in range(1, count))])
 
-        return BlockInputs(self.tokens[batch], mx.load(self.entry_file(batch)), output)
+        return BlockInputs(self.tokens[batch], self._read("entry", batch), output)
 
     def hidden(self, index: int, batch: int) -> mx.array:
         """The stream after block `index`."""
-        return self._read(f"hidden{index}", batch)
+        return self._read(f"hidden{index}", batch)["0"]
 
     def run(
         self,
@@ -72,8 +73,8 @@ class Stream:
         hidden: mx.array | None = None,
     ) -> tuple[Any, dict[str, tuple]]:
         """A block's lazy output, and the arguments of the watched layers."""
-        kept, seen = {p for p in self.keep if self._file(f"input-{p}", batch).exists()}, {}
-        known = {path: self._read(f"input-{path}", batch) for path in kept}
+        kept, seen = {p for p in self.keep if self.work.file(f"input-{p}-{batch}").exists()}, {}
+        known = {path: self._read(f"input-{path}", batch)["0"] for path in kept}
 
         def handler(path: str) -> Handler:
             def watch(call: Callable, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
@@ -88,45 +89,40 @@ class Stream:
         with self.network.using(self.weights), intercept(handlers):
             output = run_block(self.network, index, self.inputs(index, batch, hidden))
         for path in sorted({*self.keep}.intersection(watched) - kept):
-            self._write(f"input-{path}", batch, seen[path][0])
+            self.work.save(f"input-{path}-{batch}", {"0": seen[path][0]}, lasting=False)
         return output, seen
 
-    def advance(self, index: int) -> None:
-        """Run block `index` on every batch and store its output."""
+    def advance(self, index: int, peaks: Peaks | None = None) -> None:
+        """Run block `index` on every batch and store its output. `peaks` watches."""
         for batch in self.tokens:
-            output, _ = self.run(index, batch, self.keep)
-            mx.eval(arrays_in(output))
-            self._write(f"hidden{index}", batch, stream_of(output))
-            if sides := {str(i): x for i, x in enumerate(arrays_in(output)) if i}:
-                mx.save_safetensors(self._file(f"sides{index}", batch), sides)
+            with peaks.watching() if peaks else contextlib.nullcontext():
+                output, _ = self.run(index, batch, self.keep)
+                mx.eval(arrays := arrays_in(output))
+            self.work.save(f"hidden{index}-{batch}", {"0": arrays[0]})
+            if sides := {str(i): x for i, x in enumerate(arrays) if i}:
+                self.work.save(f"sides{index}-{batch}", sides)
+
+    def intact(self, index: int) -> bool:
+        """Whether all is there that block `index` starts from."""
+        sides = [f"sides{i}" for i in range(index) if len(arrays_in(self.survey.outputs[i])) > 1]
+        names = ["entry", *sides, *[f"hidden{index - 1}"] * (index > 0)]
+        return all(self.work.has(f"{name}-{batch}") for name in names for batch in self.tokens)
 
     def gradient(self, batch: int) -> mx.array:
         """Where a backward pass has got to."""
-        return self._read("gradient", batch)
+        return self._read("gradient", batch)["0"]
 
     def store_gradient(self, batch: int, gradient: mx.array) -> None:
-        self._write("gradient", batch, gradient)
+        self.work.save(f"gradient-{batch}", {"0": gradient}, lasting=False)
 
     def forget(self, index: int) -> None:
         """Delete the stream after block `index`."""
-        for batch in self.tokens:
-            self._file(f"hidden{index}", batch).unlink(missing_ok=True)
+        self.work.remove(f"hidden{index}-*")
 
     def forget_inputs(self) -> None:
-        for file in self.folder.glob("input-*"):
-            file.unlink()
+        self.work.remove("input-*")
 
-    def entry_file(self, batch: int) -> Path:
-        return self._file("entry", batch)
-
-    def _read(self, name: str, batch: int) -> mx.array:
-        value = mx.load(self._file(name, batch))["value"]
-        mx.eval(value)
-        return value
-
-    def _write(self, name: str, batch: int, value: mx.array) -> None:
-        mx.eval(value)
-        mx.save_safetensors(self._file(name, batch), {"value": value})
-
-    def _file(self, name: str, batch: int) -> Path:
-        return self.folder / f"{name}-{batch}.safetensors"
+    def _read(self, name: str, batch: int) -> Tensors:
+        tensors = self.work.load(f"{name}-{batch}")
+        mx.eval(tensors)
+        return tensors

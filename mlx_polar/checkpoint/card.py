@@ -26,7 +26,8 @@ def write_card(folder: Path, model: str, options: Options, format: Format, repor
     header |= {} if local else {"base_model": model}
     figures = {"Size": gigabytes(report["size_bytes"]), "Bits per weight": f"{report['bpw']:.3f}"}
     if report["kl"] is not None:
-        figures["KL from the source, nats a token"] = f"{report['kl']:.4f}"
+        for key, words in {"kl": "KL from the source", "rtn_kl": "Plain rounding's KL"}.items():
+            figures[f"{words}, nats a token"] = f"{report[key]:.4f} ± {report[f'{key}_error']:.4f}"
         figures["Top-1 agreement with the source"] = f"{report['top1']:.1%}"
         figures["Held-back tokens that these come from"] = f"{report['tokens']:,}"
     runner = "mlx_polar" if format.model_file else "mlx_lm"
@@ -36,7 +37,12 @@ def write_card(folder: Path, model: str, options: Options, format: Format, repor
         f"Made with mlx-polar {__version__}:",
         _code(["mlx_polar.convert", "--model", name, *_arguments(options)]),
         "| | |\n| --- | --- |\n" + "\n".join(f"| {k} | {v} |" for k, v in figures.items()),
-        *(f"mlx-lm ignores {setting}." for setting in report["ignored"]),
+        *(
+            f"Unlike transformers, mlx-lm runs it without {setting}."
+            for setting in report["ignored"]
+        ),
+        *["Calibration did not help this model, so its weights are plainly rounded."]
+        * (options.calibrated and not report["calibrated"]),
         "To run it:",
         f'    {runner}.generate --model THIS_MODEL --prompt "Hello"',
     ]
@@ -47,12 +53,12 @@ def _arguments(options: Options) -> list[str]:
     values = dataclasses.asdict(options)
     if options.calibration:
         values["calibration"] = Path(options.calibration).name
-    arguments = [] if values.pop("rotate") else ["--no-rotate"]
+    arguments = []
     for pattern, bits in (values.pop("layer_bits") or {}).items():
         arguments += ["--layer-bits", f"{pattern}={bits}"]
     for name, value in values.items():
         if name not in _NOT_RECIPE and options.given(name):
-            arguments += [flag(name)] if value is True else [flag(name), str(value)]
+            arguments += [flag(name)] if isinstance(value, bool) else [flag(name), str(value)]
     return arguments
 
 

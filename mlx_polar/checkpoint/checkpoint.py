@@ -1,7 +1,6 @@
 """A checkpoint that a job reads: checked once, opened for each pass."""
 
 import functools
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,30 +12,39 @@ from .. import formats
 from ..errors import PolarError
 from ..model.network import Network
 from . import download, loader, source
-from .translation.guard import ignored_settings
 
 
 class Checkpoint:
+    """A source is read as transformers reads it. One that is `as_shipped` and in MLX's own
+    quantization is read as stock mlx-lm reads it, since that is how it will be run."""
+
     def __init__(
-        self, name: str | Path, revision: str | None = None, trust_remote_code: bool = False
+        self,
+        name: str | Path,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        as_shipped: bool = False,
     ):
         self.name, self.trust_remote_code = str(name), trust_remote_code
-        source.preview(name, revision, trust_remote_code)
+        self.format = formats.stored_in(source.preview(name, revision, trust_remote_code))
         self.folder = download.locate(name, revision)
-        model, self.config = loader.open_model(self.folder, trust_remote_code)
-        self.format = formats.stored_in(self.config)
+        self._translated = not (as_shipped and self.format.stock)
+        model, self.config = self._open()
         self.format.verify(self.folder, self.config)
-        self.ignored = ignored_settings(model, source.read_config(self.folder, True, False))
+        self.ignored = loader.check_settings(self.folder, model, strict=self._translated)
         """The settings that mlx-lm's model leaves out."""
-        self.meta = Network(model)
+        self.meta = Network(model, self.format.own_floats)
         """For paths and shapes, like a model on PyTorch's meta device. It is never run."""
 
     def model(self) -> nn.Module:
         """A new lazy model, as mlx-lm loads it."""
-        return loader.open_model(self.folder, self.trust_remote_code)[0]
+        return self._open()[0]
 
     def network(self) -> Network:
-        return Network(self.model())
+        return Network(self.model(), self.format.own_floats)
+
+    def _open(self) -> tuple[nn.Module, dict]:
+        return loader.open_model(self.folder, self.trust_remote_code, None, self._translated)
 
     @functools.cached_property
     def tokenizer(self) -> TokenizerWrapper:
@@ -49,10 +57,7 @@ class Checkpoint:
 
     @property
     def dtype(self) -> mx.Dtype:
-        """The type of most of its floats, the format's own aside."""
-        own = self.format.own_floats
-        types = [dtype for name, dtype in self.meta.dtypes.items() if not name.endswith(own)]
-        return statistics.mode([t for t in types if mx.issubdtype(t, mx.floating)] or [mx.float16])
+        return self.meta.dtype
 
     @property
     def has_tower(self) -> bool:
@@ -72,8 +77,13 @@ class Checkpoint:
         ]
 
 
-def open_all(names: Sequence[str | Path] | str | Path, trust_remote_code: bool) -> list[Checkpoint]:
+def open_all(
+    names: Sequence[str | Path] | str | Path, trust_remote_code: bool, as_shipped: bool = False
+) -> list[Checkpoint]:
     every = [names] if isinstance(names, str | Path) else names
     if not every:
         raise PolarError("Name at least one model.")
-    return [Checkpoint(name, None, trust_remote_code) for name in every]
+    opened = [Checkpoint(name, None, trust_remote_code, as_shipped) for name in every]
+    for checkpoint in opened:
+        loader.warn_ignored(checkpoint.name, checkpoint.ignored)
+    return opened

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from mlx_lm.utils import _get_classes, load_adapters, load_model, load_tokenizer
+from mlx_lm.utils import _get_classes, load_adapters, load_config, load_model, load_tokenizer
 
 from .. import formats
 from ..errors import PolarError, one_line
@@ -43,10 +43,8 @@ def load(
     source.preview(path_or_hf_repo, revision, trust_remote_code)
     folder = download.locate(path_or_hf_repo, revision)
     model, config = open_model(folder, trust_remote_code, model_config)
-    if not model_config and (
-        ignored := ignored_settings(model, source.read_config(folder, True, False))
-    ):
-        log.warning(describe_ignored(config, ignored))
+    if not model_config:
+        warn_ignored(str(path_or_hf_repo), check_settings(folder, model))
     tokenizer = open_tokenizer(folder, trust_remote_code, tokenizer_config)
     format = formats.stored_in(config)
     format.verify(folder, config)
@@ -111,11 +109,14 @@ def open_model(
     return model, _with_tie(config, tied)
 
 
-def describe_ignored(config: dict, ignored: list[str]) -> str:
-    return (
-        f"mlx-lm's {config['model_type']} differs from transformers'. "
-        f"It ignores {'; '.join(ignored)}."
-    )
+def check_settings(folder: Path, model: nn.Module, strict: bool = True) -> list[str]:
+    """What the model leaves out of a folder's settings. If `strict`, a wrong one is refused."""
+    return ignored_settings(model, load_config(folder), strict)
+
+
+def warn_ignored(name: str, ignored: list[str]) -> None:
+    if ignored:
+        log.warning(f"Unlike transformers, mlx-lm runs {name} without {'; '.join(ignored)}.")
 
 
 def open_tokenizer(
@@ -157,7 +158,7 @@ def model_file_classes(model_file: str) -> tuple[type, type]:
         @staticmethod
         def from_dict(given: dict) -> Any:
             """The translated settings, under those that the caller changed."""
-            stated = source.read_config(folder, translated=False)
+            stated = load_config(folder)
             return args_class.from_dict(
                 config | {k: v for k, v in given.items() if v != stated.get(k)}
             )

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from ..quant.chunks import Tensors
 
 
 class Workspace:
-    """Named sets of tensors, each there whole or not at all."""
+    """Named sets of tensors. Each has a checksum, so one that a crash damaged counts as missing."""
 
     def __init__(self, folder: Path):
         self.folder = folder
@@ -27,16 +28,35 @@ class Workspace:
         return self.folder / f"{name}.safetensors"
 
     def has(self, name: str) -> bool:
-        return self.file(name).exists()
+        try:
+            return self._seal(name).read_bytes() == _checksum(self.file(name))
+        except FileNotFoundError:
+            return False
 
     def load(self, name: str) -> Tensors:
         return mx.load(self.file(name))
 
-    def save(self, name: str, tensors: Tensors) -> None:
-        draft = self.file("draft")
-        mx.save_safetensors(draft, tensors)
-        _flush(draft)
-        draft.replace(self.file(name))
+    def save(self, name: str, tensors: Tensors, lasting: bool = True) -> None:
+        """Only what is `lasting` may be used after a restart."""
+        mx.eval(tensors)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.remove(name)
+        mx.save_safetensors(self.file(name), tensors)
+        if lasting:
+            self._seal(name).write_bytes(_checksum(self.file(name)))
+            _flush(self.file(name))
+            _flush(self._seal(name))
+
+    def remove(self, pattern: str) -> None:
+        for suffix in ("crc", "safetensors"):
+            for file in self.folder.glob(f"{pattern}.{suffix}"):
+                file.unlink()
+
+    def within(self, name: str) -> "Workspace":
+        return Workspace(self.folder / name)
+
+    def _seal(self, name: str) -> Path:
+        return self.folder / f"{name}.crc"
 
     def staging(self) -> Path:
         """An empty folder in which to assemble the checkpoint."""
@@ -117,15 +137,23 @@ def scratch_workspace() -> Iterator[Workspace]:
         yield Workspace(Path(folder))
 
 
-def publish(staging: Path, out: str | Path) -> Path:
+def publish(staging: Path, out: Path) -> None:
     """Renaming fails rather than replace anything but an empty folder."""
     for file in staging.rglob("*"):
         _flush(file)
-    return staging.rename(check_output(out))
+    staging.rename(check_output(out))
 
 
 def _existing_parent(path: Path) -> Path:
     return next(parent for parent in path.resolve().parents if parent.exists())
+
+
+def _checksum(file: Path) -> bytes:
+    crc = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**22):
+            crc = zlib.crc32(block, crc)
+    return str(crc).encode()
 
 
 def _flush(path: Path) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -10,20 +9,15 @@ import mlx.core as mx
 from mlx.utils import tree_unflatten
 from mlx_lm.utils import save_config
 
+from ..errors import PolarError
 from ..quant.basis import Basis, Change, Tilt
 from ..quant.chunks import Tensors
 from .checkpoint import Checkpoint
+from .files import without_paths
 
 SHARD_BYTES = 10**9
 """A shard is in memory while it is written."""
 BASIS_FILE = "stream.basis"
-# Named one by one, so that a user's notes or data in the source's folder are never published.
-_COPIED = [
-    *("tokenizer*.json", "tokenizer*.model*", "vocab.json", "vocab.txt", "merges.txt", "*.model"),
-    *("special_tokens_map.json", "added_tokens.json", "tekken.json", "*.tiktoken"),
-    *("chat_template.*", "additional_chat_templates/*.jinja", "generation_config.json"),
-    *("LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
-]
 
 
 def write_shards(folder: Path, parts: list[Path], parameters: int) -> None:
@@ -52,17 +46,9 @@ def write_config(
 ) -> None:
     """The source's config, with the output's layout in place of its own."""
     config = _with_dtype(source.format.undescribe(source.config), str(dtype).rpartition(".")[2])
-    save_config(describe(config), folder / "config.json", keep_vision_config=source.has_tower)
-
-
-def copy_files(folder: Path, source: Checkpoint) -> None:
-    """The tokenizer, templates and licence, byte for byte, and any code that was trusted."""
-    for pattern in _COPIED + ["*.py"] * source.trust_remote_code:
-        for file in source.folder.glob(pattern):
-            if file.is_file() and file.name != source.format.model_file:
-                copy = folder / file.relative_to(source.folder)
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(file, copy)
+    save_config(
+        describe(without_paths(config)), folder / "config.json", keep_vision_config=source.has_tower
+    )
 
 
 def write_changes(folder: Path, changes: Sequence[Change]) -> None:
@@ -81,8 +67,12 @@ def write_changes(folder: Path, changes: Sequence[Change]) -> None:
 def read_changes(folder: Path) -> list[Change]:
     if not (folder / BASIS_FILE).exists():
         return []
-    stored = tree_unflatten(list(mx.load(folder / BASIS_FILE, format="safetensors").items()))
-    return [(Tilt if "words" in fields else Basis)(**fields) for fields in stored]
+    try:
+        stored = tree_unflatten(list(mx.load(folder / BASIS_FILE, format="safetensors").items()))
+        mx.eval(stored)
+        return [(Tilt if "words" in fields else Basis)(**fields) for fields in stored]
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise PolarError(f"{folder / BASIS_FILE} is damaged. Download it again.") from error
 
 
 def _with_dtype(config: dict, dtype: str) -> dict:

@@ -99,7 +99,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add(
         "--calibration",
         metavar="FILE",
-        help="Plain text, or JSON Lines as for mlx-lm (default: the model writes its own).",
+        help="Text, JSON, JSON Lines, Parquet or a folder of data (default: the model's own).",
     )
     _number(add, "--num-samples", "Default: 64; 128 at high effort; 32 for rdq.")
     _number(add, "--sequence-length", "Tokens in a sample (default: 512).")
@@ -156,4 +156,5 @@ class _Pins(argparse.Action):
             pattern, _, bits = value.rpartition("=")
             if not pattern or not bits.isdecimal():
                 raise argparse.ArgumentError(self, f"expected PATTERN=BITS, not {value!r}")
+            pins.pop(pattern, None)  # The last match wins, so a repeat goes to the end.
             pins[pattern] = int(bits)

@@ -16,8 +16,10 @@ def convert(report: dict, settings: dict) -> str:
     lines = [f"Wrote {report['path']}: {size}."]
     if report["kl"] is not None:
         lines.append(
-            f"On {report['tokens']:,} held-back tokens: KL {report['kl']:.4f} nats a token, "
-            f"top-1 agreement {report['top1']:.1%}."
+            f"On {report['tokens']:,} held-back tokens: KL {report['kl']:.4f} ± "
+            f"{report['kl_error']:.4f} nats a token, top-1 agreement {report['top1']:.1%}. Plain "
+            f"rounding to the same layout has KL {report['rtn_kl']:.4f} ± "
+            f"{report['rtn_kl_error']:.4f}."
         )
     return "\n".join(lines)
 

@@ -1,7 +1,6 @@
 """Measure each layer's sensitivity, and spend a size target's bits where they matter most."""
 
 import dataclasses
-import shutil
 
 import mlx.core as mx
 
@@ -14,7 +13,6 @@ from ..model.rotation import Rotation
 from ..model.survey import Survey
 from ..progress import Progress, log
 from .job import Job
-from .rotation import rotated
 from .samples import Samples
 
 SENSITIVITY_TOKENS = 16_384
@@ -25,7 +23,8 @@ SENSITIVITY_BYTES = 4e9
 def choose_bits(job: Job, survey: Survey, rotation: Rotation | None, samples: Samples) -> Plan:
     """The plan of least predicted KL that meets the size target, if there is one."""
     choices = job.choices
-    if job.options.measured and not job.finished(["costs"]):
+    files = ["costs", *(f"outputs{index}" for index in range(len(survey.outputs)))]
+    if job.options.measured and job.finished(files) < len(files):
         _measure(job, survey, rotation, samples.calibration)
     if not job.options.sized:
         return choices.smallest
@@ -39,12 +38,12 @@ def choose_bits(job: Job, survey: Survey, rotation: Rotation | None, samples: Sa
 
 def _measure(job: Job, survey: Survey, rotation: Rotation | None, tokens: mx.array) -> None:
     """Store the predicted KL of each layer's choices, and each block's output Hessians."""
-    network = rotated(job, rotation)
+    network = job.network(rotation)
     depth, length = len(network.blocks), tokens.shape[1]
     most = min(SENSITIVITY_TOKENS, SENSITIVITY_BYTES / (4 * survey.width * depth))
     count = min((len(tokens) + 1) // 2, most / length)
     every = list(enumerate(batches(tokens[: max(int(count), 1)], measuring.BATCH_TOKENS)))
-    stream = Stream(job.work.folder / "backward", network, survey, dict(job.ranks.share(every)))
+    stream = Stream(job.work.within("backward"), network, survey, dict(job.ranks.share(every)))
     progress = Progress("Measuring each layer's sensitivity", 5 * depth)
     for path in network.outer_layers:
         if path != survey.head:
@@ -56,7 +55,7 @@ def _measure(job: Job, survey: Survey, rotation: Rotation | None, tokens: mx.arr
         network.release(block)
         progress.advance(1)
 
-    stream = dataclasses.replace(stream, network=(network := rotated(job, rotation)))
+    stream = dataclasses.replace(stream, network=(network := job.network(rotation)))
     sensitivity = measuring.Sensitivity(stream, job.choices.grids, job.ranks)
     sensitivity.head(job.options.seed)
     network.release(survey.head)
@@ -66,4 +65,4 @@ def _measure(job: Job, survey: Survey, rotation: Rotation | None, tokens: mx.arr
         network.release(block)
         progress.advance(4)
     job.work.save("costs", sensitivity.finish())
-    shutil.rmtree(stream.folder)
+    stream.work.remove("*")

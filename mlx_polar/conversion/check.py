@@ -1,25 +1,39 @@
-"""Check a finished checkpoint as mlx-lm reloads it. A broken one is an error."""
+"""Check a finished checkpoint as stock mlx-lm reloads it. A broken one is an error."""
 
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
+from ..calibration.plan import Plan
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import PolarError
-from ..model.network import sketch
-from ..model.scoring import last_stream, relative_error, score
+from ..model.network import Network, sketch
+from ..model.peaks import FLOAT16_MAX, Overflow
+from ..model.scoring import last_stream, relative_error, score, standard_error
 from ..progress import log
 from ..quant.chunks import Tensors
 from .job import Job
 
+FIGURES = ("kl", "kl_error", "rtn_kl", "rtn_kl_error", "top1", "tokens")
+_RUN = 32
+"""Tokens that count as one sample of a standard error."""
 
-def check(job: Job, folder: Path, held_back: mx.array | None, streams: list[mx.array]) -> dict:
+
+class WorseThanPlain(Exception):
+    """Calibration did harm. The arguments are its KL and plain rounding's."""
+
+
+def check(
+    job: Job, folder: Path, plan: Plan, held_back: mx.array | None, streams: list[mx.array]
+) -> dict:
     """The checkpoint's figures. A broken one's work is deleted: it would only break again."""
     try:
         result = _reload(job, folder)
         size = {"size_bytes": result.nbytes, "bpw": 8 * result.nbytes / job.source.meta.size}
-        return size if held_back is None else size | _compare(job, result, held_back, streams)
+        return size if held_back is None else size | _compare(job, result, held_back, plan, streams)
+    except Overflow:
+        raise
     except PolarError:
         job.work.clear()
         raise
@@ -27,7 +41,9 @@ def check(job: Job, folder: Path, held_back: mx.array | None, streams: list[mx.a
 
 def _reload(job: Job, folder: Path) -> Checkpoint:
     """Load the checkpoint, and make sure that loading changes nothing and that it can run."""
-    result = Checkpoint(folder, trust_remote_code=job.source.trust_remote_code)
+    result = Checkpoint(folder, trust_remote_code=job.source.trust_remote_code, as_shipped=True)
+    if lost := sorted(set(result.ignored) - set(job.source.ignored)):
+        raise _broken(f"mlx-lm would run it without {lost[0]}")
     written: Tensors = {}
     for part in job.parts:
         written |= {name: x for name, x in job.work.load(part).items() if x.ndim <= 1}
@@ -39,20 +55,34 @@ def _reload(job: Job, folder: Path) -> Checkpoint:
 
 
 def _compare(
-    job: Job, result: Checkpoint, tokens: mx.array, streams: list[mx.array]
+    job: Job, result: Checkpoint, tokens: mx.array, plan: Plan, streams: list[mx.array]
 ) -> dict[str, float]:
-    """KL and top-1 agreement on held-back tokens, whose first row `streams` carried."""
+    """`FIGURES` on held-back tokens. `streams` carried their first row, if it was calibrated."""
     log.info("Checking the result")
-    clean, drifted = streams
-    found = relative_error(last_stream(result.network(), tokens[:1]), clean)
-    expected = relative_error(drifted, clean)
-    if not found <= 2 * expected + 0.02:
-        raise _broken(f"its last block is {found:.0%} off, where calibration saw {expected:.0%}")
-    [scores] = score([result.network], job.source.network, tokens)
-    kl = float(scores.kl.mean())
-    if not np.isfinite(kl) or kl > max(scores.blind_kl.mean(), 1):
+    if streams:
+        clean, drifted = streams
+        found = relative_error(last_stream(result.network(), tokens[:1]), clean)
+        if not found <= 2 * (expected := relative_error(drifted, clean)) + 0.02:
+            raise _broken(
+                f"its last block is {found:.0%} off, where calibration saw {expected:.0%}"
+            )
+
+    def plainly_rounded() -> Network:
+        return job.source.network().rounded(plan.grids)
+
+    ours, plain = score([result.network, plainly_rounded], job.source.network, tokens)
+    if ours.peak > FLOAT16_MAX:
+        raise Overflow(ours.peak)
+    counts = np.diff([*range(0, ours.kl.size, _RUN), ours.kl.size])
+    kl, rtn_kl = float(ours.kl.mean()), float(plain.kl.mean())
+    margin = max(3 * standard_error(ours.kl - plain.kl, counts), 0.1 * rtn_kl)
+    if streams and kl - rtn_kl > margin:
+        raise WorseThanPlain(kl, rtn_kl)
+    if not np.isfinite(kl) or kl > max(ours.blind_kl.mean(), 1):
         raise _broken(f"its KL of {kl:.3g} is no better than a blind guess. Give it more bits")
-    return {"kl": kl, "top1": float(scores.top1.mean()), "tokens": scores.kl.size}
+    errors = standard_error(ours.kl, counts), standard_error(plain.kl, counts)
+    figures = kl, errors[0], rtn_kl, errors[1], float(ours.top1.mean()), ours.kl.size
+    return dict(zip(FIGURES, figures, strict=True))
 
 
 def _broken(reason: str) -> PolarError:

@@ -1,17 +1,24 @@
 """Quantize a model."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+
+from ..calibration.plan import Plan
 from ..checkpoint import hub
+from ..model.peaks import Overflow
 from ..model.survey import surveyed
 from ..options import Options
+from ..progress import log
 from . import output, preflight
 from .bits import choose_bits
-from .check import check
+from .check import WorseThanPlain
+from .job import Job
 from .passes import Calibration, round_plainly
 from .rotation import choose_rotation
-from .samples import from_model, probe_tokens
+from .samples import Samples, from_model, probe_tokens
 
 
 def convert(model: str | Path, mlx_path: str | Path = "mlx_model", **settings: Any) -> dict:
@@ -22,30 +29,43 @@ def convert(model: str | Path, mlx_path: str | Path = "mlx_model", **settings: A
     refused raises `PolarError`.
     """
     with preflight.start(model, mlx_path, Options(**settings)) as (job, samples):
-        options, plan, rotation, streams = job.options, job.choices.smallest, None, []
-        if options.calibrated:
-            # Find the stages, the folds and the writers to the stream by probing the model.
-            survey = surveyed(job.source.network, probe_tokens(job.source), job.format.stock)
-            if options.sized or not options.dry_run:
-                samples = samples or from_model(job)
-                rotation = choose_rotation(job, survey, samples)
-                plan = choose_bits(job, survey, rotation, samples)
-        report = output.describe(job, plan, rotation)
-        if options.dry_run:
-            return report
-
-        if samples:
-            calibration = Calibration(job, survey, plan, samples)
-            rotation = calibration.embedding(rotation)
-            streams = calibration.blocks(rotation)
-        else:
-            round_plainly(job, plan)
-        if job.ranks.rank:
-            return report
-
-        folder = output.assemble(job, plan, rotation)
-        report |= check(job, folder, samples.held_back if samples else None, streams)
-        out = output.publish(job, folder, report, mlx_path)
-    if options.upload_repo:
-        hub.upload(out, options.upload_repo)
+        try:
+            report = _quantize(job, samples)
+        except Overflow as overflow:
+            report = _quantize(job.in_bfloat16(overflow), samples)
+        job.ranks.wait()  # The other ranks keep their work until the first has written the output.
+    if job.options.dry_run or job.ranks.rank:
+        return report
+    if job.options.upload_repo:
+        hub.upload(job.out, job.options.upload_repo, job.source.name)
     return report | {"path": str(mlx_path)}
+
+
+def _quantize(job: Job, samples: Samples | None) -> dict:
+    options, plan = job.options, job.choices.smallest
+    if not options.calibrated or (options.dry_run and not options.sized):
+        return _round_plainly(job, plan, None)
+
+    # Probe the model for its stages, its folds and the layers that write to the residual stream.
+    survey = surveyed(job.source.network, probe_tokens(job.source), job.format.stock)
+    samples = samples or from_model(job)
+    rotation = choose_rotation(job, survey, samples)
+    plan = choose_bits(job, survey, rotation, samples)
+    if options.dry_run:
+        return output.describe(job, plan, rotation)
+
+    calibration = Calibration(job, survey, plan, samples)
+    rotation = calibration.embedding(rotation)
+    streams = calibration.blocks(rotation)
+    try:
+        return output.write(job, plan, rotation, samples.held_back, streams)
+    except WorseThanPlain as worse:
+        log.warning("Calibration gave a KL of %.3g, so plain rounding (%.3g) is used.", *worse.args)
+        return _round_plainly(replace(job, work=job.work.within("plain")), plan, samples.held_back)
+
+
+def _round_plainly(job: Job, plan: Plan, held_back: mx.array | None) -> dict:
+    if job.options.dry_run:
+        return output.describe(job, plan, None)
+    round_plainly(job, plan)
+    return output.write(job, plan, None, held_back, [])

@@ -1,7 +1,8 @@
 """What the steps of one conversion share, and how a finished part of the model is stored."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import mlx.core as mx
 
@@ -11,8 +12,11 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.workspace import Workspace
 from ..formats.format import Format
 from ..model.network import Network, check_finite
+from ..model.peaks import Overflow
+from ..model.rotation import Rotation
 from ..model.wiring import Stage
 from ..options import Options
+from ..progress import log
 from ..quant.chunks import Tensors, join, runs
 from ..quant.quantized import Quantized
 
@@ -22,10 +26,26 @@ class Job:
     source: Checkpoint
     options: Options
     format: Format
-    dtype: mx.Dtype
+    out: Path
     choices: Choices
     ranks: Ranks
     work: Workspace
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return self.choices.dtype
+
+    def network(self, rotation: Rotation | None) -> Network:
+        """A new network of the model to be quantized."""
+        return rotation.apply(self.source.network()) if rotation else self.source.network()
+
+    def in_bfloat16(self, overflow: Overflow) -> "Job":
+        """The same job with float32's range, unless the user chose its dtype."""
+        if self.options.dtype or self.ranks.size > 1:
+            raise overflow
+        log.info(f"{overflow.reason}, so the output is bfloat16")
+        choices = Choices(self.source.meta, self.options, self.format, mx.bfloat16)
+        return replace(self, choices=choices, work=self.work.within("bfloat16"))
 
     @property
     def parts(self) -> list[str]:

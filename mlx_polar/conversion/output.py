@@ -3,11 +3,15 @@
 import functools
 from pathlib import Path
 
+import mlx.core as mx
+
 from ..calibration.plan import Plan
 from ..checkpoint import workspace, writer
 from ..checkpoint.card import write_card
+from ..checkpoint.files import copy_files
 from ..model.rotation import Rotation
 from ..progress import gigabytes, log
+from .check import FIGURES, check
 from .job import Job
 
 
@@ -29,8 +33,21 @@ def describe(job: Job, plan: Plan, rotation: Rotation | None) -> dict:
         "unquantized": unquantized,
         "ignored": job.source.ignored,
         "rotated": rotation is not None,
-        **dict.fromkeys(("path", "kl", "top1", "tokens")),
+        **dict.fromkeys(("path", *FIGURES)),
     }
+
+
+def write(
+    job: Job, plan: Plan, rotation: Rotation | None, held_back: mx.array | None, streams: list
+) -> dict:
+    """Assemble the stored parts, check the result, and make it the output. One rank does."""
+    report = describe(job, plan, rotation) | {"calibrated": bool(streams)}
+    if job.ranks.rank == 0:
+        folder = assemble(job, plan, rotation)
+        report |= check(job, folder, plan, held_back, streams)
+        write_card(folder, job.source.name, job.options, job.format, report)
+        workspace.publish(folder, job.out)
+    return report
 
 
 def assemble(job: Job, plan: Plan, rotation: Rotation | None) -> Path:
@@ -38,12 +55,7 @@ def assemble(job: Job, plan: Plan, rotation: Rotation | None) -> Path:
     writer.write_shards(folder, [job.work.file(part) for part in job.parts], source.meta.size)
     describe = functools.partial(job.format.describe, folder, grids=plan.grids, kept=plan.kept)
     writer.write_config(folder, source, job.dtype, describe)
-    writer.copy_files(folder, source)
+    copy_files(folder, source)
     changes = rotation.changes if rotation else ()
     writer.write_changes(folder, [*writer.read_changes(source.folder), *changes])
     return folder
-
-
-def publish(job: Job, folder: Path, report: dict, mlx_path: str | Path) -> Path:
-    write_card(folder, job.source.name, job.options, job.format, report)
-    return workspace.publish(folder, mlx_path)

@@ -17,7 +17,6 @@ from ..progress import Progress, log
 from ..quant.basis import Tilt
 from ..quant.quantized import by_runs
 from .job import Job
-from .rotation import rotated
 from .samples import Samples
 
 
@@ -26,6 +25,8 @@ def round_plainly(job: Job, plan: Plan) -> None:
     network = job.source.network()
     blocks = [network.tensors_in(block) for block in network.blocks]
     parts = [network.outer_layers, *blocks, network.outer_tensors]
+    # MLX picks codes before it rounds their scale, which at 8 bits can move a weight half a step.
+    exact = job.format.stock and job.options.bits == 8
     done = job.finished(job.parts)
     progress = Progress("Rounding", len(parts) - done)
     for number, names in list(enumerate(parts))[done:]:
@@ -33,7 +34,8 @@ def round_plainly(job: Job, plan: Plan) -> None:
         for path in (name for name in names if name in plan.grids):
             network.layers[path].load(remember=False)
             network.check_finite([path])
-            solved[path] = by_runs(network.layers[path], plan.grids[path])
+            grid = plan.grids[path]
+            solved[path] = by_runs(network.layers[path], grid, grid.round_alone if exact else None)
             network.layers[path].release()
         job.store(number, network, names, solved)
         for path in network.outer_layers if number == 0 else network.blocks[number - 1 : number]:
@@ -51,12 +53,14 @@ class Calibration:
     def embedding(self, rotation: Rotation | None) -> Rotation | None:
         """Quantize the embeddings and start both streams. The rotation may gain a tilt."""
         job, survey = self.job, self.survey
-        if job.finished(job.parts[:1]):
-            tilt = job.work.load("tilt") if job.work.has("tilt") else {}
+        if self._resumable():
+            tilt = job.work.load("tilt")
             return rotation.then(Tilt(**tilt)) if rotation and tilt else rotation
         log.info("Quantizing the embedding")
+        job.work.remove("part*")
+        job.work.save("tilt", {})
         calibrator = self._calibrator(rotation)
-        solved = calibrator.embeddings(lambda: rotated(job, rotation))
+        solved = calibrator.embeddings(lambda: job.network(rotation))
         if rotation and rotation.head_gain is not None and survey.head in solved:
             head = calibrator.clean.network.layers[survey.head]
             counts = np.bincount(
@@ -83,7 +87,7 @@ class Calibration:
         depth, done = len(network.blocks), job.finished(job.parts)
         if done > 1:
             log.info(f"Resuming after {min(done - 1, depth)} of {depth} blocks")
-        entered = network.release_entry(mx.load(clean.entry_file(HELD_BACK)))
+        entered = network.release_entry(clean.inputs(0, HELD_BACK).entry)
         drifted = calibrator.drifted.using(job.stored(0, self.plan, but=entered))
 
         def quantize(index: int, names: list[str]) -> None:
@@ -98,7 +102,7 @@ class Calibration:
             network.load(block)
             quantize(index, network.tensors_in(block))
             network.release(block)
-            job.finished(job.parts[index + 1 : index + 2])  # Waits for the other ranks.
+            job.ranks.wait()
             clean.forget(index - 1)
             drifted.forget(index - 1)
             progress.advance(1, f"block {index + 1}/{depth}, drift {calibrator.drift(index):.1%}")
@@ -110,16 +114,24 @@ class Calibration:
             quantize(depth, [*self.survey.last, *network.outer_tensors])
         return [stream.hidden(depth - 1, HELD_BACK) for stream in (clean, drifted)]
 
+    def _resumable(self) -> bool:
+        """Only the latest streams are kept, so damage to an earlier part means starting again."""
+        job, calibrator = self.job, self._calibrator(None)
+        done = job.finished(["tilt", *job.parts]) - 1
+        start = min(done - 1, len(self.survey.outputs))
+        intact = done > 0 and calibrator.clean.intact(start) and calibrator.drifted.intact(start)
+        return bool(job.ranks.gather(mx.array(int(intact))).all())
+
     def _calibrator(self, rotation: Rotation | None) -> Calibrator:
         job, tokens = self.job, self.samples.calibration
-        network, method = rotated(job, rotation), job.options.algorithm
+        network, method = job.network(rotation), job.options.algorithm
         own = dict(job.ranks.share(list(enumerate(batches(tokens, BATCH_TOKENS)))))
 
         def stream(name: str) -> Stream:
             every = (own if name in method.streams else {}) | {
                 HELD_BACK: self.samples.held_back[:1]
             }
-            return Stream(job.work.folder / name, network, self.survey, every)
+            return Stream(job.work.within(name), network, self.survey, every)
 
         # A token counts as new unless it repeats another together with the three before it.
         windows = np.lib.stride_tricks.sliding_window_view(np.array(tokens).ravel(), 4)

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
-import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import mlx.core as mx
+import mlx_lm
+import transformers
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from .. import __version__, blas, machine
@@ -15,15 +16,17 @@ from ..calibration.plan import Choices
 from ..calibration.ranks import Ranks
 from ..checkpoint import download, hub, source
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.loader import describe_ignored
+from ..checkpoint.loader import warn_ignored
 from ..checkpoint.workspace import check_disk, check_output, scratch_workspace, workspace
+from ..checkpoint.writer import read_changes
 from ..errors import PolarError
 from ..formats import FORMATS, Format
+from ..model.peaks import SAFE, Overflow, forward_peak
 from ..options import Options
 from ..progress import log
 from . import forecast
 from .job import Job
-from .samples import Samples, from_corpus, probe_tokens
+from .samples import Samples, from_corpus, vocabulary_tokens
 
 
 @contextlib.contextmanager
@@ -33,7 +36,7 @@ def start(
     """The job in its workspace, and the samples of the user's text if there is one."""
     format = FORMATS[options.format or options.algorithm.format]
     options, out = format.check(options), check_output(mlx_path)
-    corpus = Corpus.read(options.calibration) if options.calibration else None
+    corpus = Corpus(options.calibration, "train") if options.calibration else None
     checkpoint, options = _open_source(model, out, options, format)
     samples = from_corpus(corpus, checkpoint, options) if corpus else None
     with machine.working(2**28):
@@ -43,14 +46,15 @@ def start(
             forecast.forecast(checkpoint, options, choices.expected_bytes()), options, out
         )
         # Work is resumed only if everything that decides the result is the same.
-        text = corpus and hashlib.sha256(corpus.text.encode()).hexdigest()
+        text = samples and [samples.calibration.tolist(), samples.held_back.tolist()]
         settings = dataclasses.asdict(options) | {"calibration": text, "upload_repo": None}
-        identity = [__version__, mx.__version__, machine.chip(), ranks.size, settings]
+        versions = [library.__version__ for library in (mx, mlx_lm, transformers)]
+        identity = [__version__, *versions, machine.chip(), ranks.size, settings]
         identity.append(checkpoint.identity)
         with (
             scratch_workspace() if options.dry_run else workspace(out, identity, ranks.rank) as work
         ):
-            yield Job(checkpoint, options, format, dtype, choices, ranks, work), samples
+            yield Job(checkpoint, options, format, out, choices, ranks, work), samples
 
 
 def _open_source(
@@ -74,8 +78,12 @@ def _open_source(
         check_disk(out, size / 8, "put --mlx-path on another disk")
 
     checkpoint = Checkpoint(model, options.revision, options.trust_remote_code)
-    if checkpoint.ignored:
-        log.warning(describe_ignored(checkpoint.config, checkpoint.ignored))
+    read_changes(checkpoint.folder)
+    warn_ignored(checkpoint.name, checkpoint.ignored)
+    for flag in options.idle():
+        log.warning(f"{flag} has no effect with --method {options.method}.")
+    if options.revision and Path(model).expanduser().exists():
+        log.warning("--revision has no effect with a folder.")
     if "vision_config" in config and not checkpoint.has_tower:
         log.info("The source also takes images. The output is its text model alone.")
     if options.calibrated and not blas.FAST and mx.default_device() == mx.cpu:
@@ -84,15 +92,17 @@ def _open_source(
 
 
 def _output_dtype(checkpoint: Checkpoint, options: Options) -> mx.Dtype:
-    """The source's, as with mlx-lm. But a size target has no bytes to spare for float32."""
-    dtype = mx.float16 if options.sized and checkpoint.dtype == mx.float32 else checkpoint.dtype
+    """The source's, unless float16 overflows. A size target has no bytes to spare for float32."""
+    dtype = mx.bfloat16 if options.sized and checkpoint.dtype == mx.float32 else checkpoint.dtype
     dtype = getattr(mx, options.dtype) if options.dtype else dtype
-    if dtype != mx.float16 or not options.calibrated:
+    if dtype != mx.float16 or (options.dry_run and not options.sized):
         return dtype
-    if (peak := checkpoint.network().peak(probe_tokens(checkpoint))) < 65504 * 0.6:
+    # A model that already runs in float16 gets a short look if it is only to be rounded.
+    count = 8192 if options.calibrated or checkpoint.dtype != dtype else 512
+    peak = forward_peak(checkpoint.network(), vocabulary_tokens(checkpoint, count))[1]
+    if not peak > SAFE:
         return dtype
-    reason = f"Activations reach {peak:,.0f}, too near the end of float16"
     if options.dtype:
-        raise PolarError(f"{reason}. Use --dtype bfloat16.")
-    log.info(f"{reason}, so the output is bfloat16")
+        raise Overflow(peak)
+    log.info(f"{Overflow(peak).reason}, so the output is bfloat16")
     return mx.bfloat16

@@ -1,59 +1,74 @@
-"""Decide whether to rotate the residual stream."""
+"""Decide whether to rotate the residual stream, by what that does to the rounded model."""
 
-import functools
-from collections.abc import Mapping
+import dataclasses
 
 import mlx.core as mx
 
+from ..calibration.plan import Choices
+from ..checkpoint.checkpoint import Checkpoint
 from ..formats import FORMATS
-from ..model.network import Network
 from ..model.rotation import Rotation
-from ..model.scoring import last_stream, relative_error, score
+from ..model.scoring import score
 from ..model.survey import Survey
 from ..progress import log
-from ..quant.grids.grid import Grid
+from . import output
 from .job import Job
+from .passes import Calibration
 from .samples import Samples
 
 ROTATION_SHARE = 0.015
-"""A rotation may cost this share of plain rounding's KL. It gains at least twice that."""
-
-
-def rotated(job: Job, rotation: Rotation | None) -> Network:
-    """A new network of the model to be quantized."""
-    return rotation.apply(job.source.network()) if rotation else job.source.network()
+"""A tied head's rotation is not exact, and may cost this share of plain rounding's KL."""
+SUSPECT = 4
+"""GPTQ makes up for a rotation under which plain rounding is up to this much the worse."""
+_BITS, _TRIAL_SAMPLES = 4, 8
 
 
 def choose_rotation(job: Job, survey: Survey, samples: Samples) -> Rotation | None:
-    """The survey's rotation, if it is exact or, for a tied head, slight beside rounding."""
-    options, found, tokens = job.options, survey.rotation, samples.calibration[:2, :256]
+    """The survey's rotation, if it keeps the model's function and does no harm."""
+    options, found = job.options, survey.rotation
     if not found or job.choices.kept or not options.rotate or not options.algorithm.gptq:
         return None
-    if found.head_gain is None:
-        expected = found.changes[0].stream(last_stream(job.source.network(), tokens))
-        error = relative_error(last_stream(rotated(job, found), tokens), expected)
-        return found if job.ranks.sum(mx.array(error)) < 1e-3 else None
+    if not job.finished(["rotation"]):
+        job.work.save("rotation", {"chosen": mx.array(_helps(job, survey, found, samples))})
+    return found if job.work.load("rotation")["chosen"] else None
 
-    bpw = 8 * job.choices.limit / job.source.meta.size or options.uniform_bits + 0.5
-    bits = int(min(max(bpw, 2), 6))
-    [grid] = FORMATS["affine"].grids(32, [bits], 32, mx.float32)
-    plain = dict.fromkeys(job.choices.grids, grid)
-    models = [lambda: rotated(job, found), lambda: rounded(job.source.network(), plain)]
-    scores = score(models, job.source.network, tokens)
-    changed, kl = job.ranks.sum(mx.array([s.kl.mean() for s in scores])).tolist()
+
+def _helps(job: Job, survey: Survey, rotation: Rotation, samples: Samples) -> bool:
+    [grid] = FORMATS["affine"].grids(32, [_BITS], 32, mx.float32)
+    grids = dict.fromkeys(job.choices.grids, grid)
+    models = [
+        lambda: job.network(rotation),
+        lambda: job.network(rotation).rounded(grids),
+        lambda: job.network(None).rounded(grids),
+    ]
+    scores = score(models, job.source.network, samples.calibration[:2, :256])
+    kls = job.ranks.sum(mx.array([s.kl.mean() for s in scores])) / job.ranks.size
+    alone, rotated, plain = kls.tolist()
+    bpw = 8 * job.choices.limit / job.source.meta.size or job.options.uniform_bits + 0.5
     # Each bit quarters the error.
-    if not changed <= ROTATION_SHARE * kl * 4 ** (bits + 0.5 - bpw) + 1e-6:
-        return None
-    log.info(f"Rotating the residual stream, which alone costs a KL of {max(changed, 0):.5f}")
-    return found
+    allowed = 0 if rotation.head_gain is None else ROTATION_SHARE * plain * 4 ** (_BITS + 0.5 - bpw)
+    if not alone <= allowed + 1e-5:
+        return False
+    if rotated > SUSPECT * plain:
+        log.info("The rotation spreads a loud channel, so calibration is tried with it and without")
+        rotated, plain = (_trial(job, survey, choice, samples) for choice in (rotation, None))
+        if rotated > 1.1 * plain:
+            return False
+    log.info(f"Rotating the residual stream, which alone costs a KL of {max(alone, 0):.5f}")
+    return True
 
 
-def rounded(network: Network, grids: Mapping[str, Grid]) -> Network:
-    """Round a network's layers to the nearest codes, lazily."""
-
-    def nearest(grid: Grid, weight: mx.array) -> mx.array:
-        return grid.dequantize(grid.nearest(weight))
-
-    for path, grid in grids.items():
-        network.layers[path].change(functools.partial(nearest, grid))
-    return network
+def _trial(job: Job, survey: Survey, rotation: Rotation | None, samples: Samples) -> float:
+    """The KL of a whole calibration on a few samples."""
+    options = dataclasses.replace(job.options, target_bpw=None, max_size=None, effort="normal")
+    choices = Choices(job.source.meta, options, job.format, job.dtype)
+    job = dataclasses.replace(job, options=options, choices=choices, work=job.work.within("trial"))
+    few = Samples(samples.calibration[:_TRIAL_SAMPLES], samples.held_back)
+    job.work.remove("*")
+    calibration = Calibration(job, survey, choices.smallest, few)
+    calibration.blocks(rotation := calibration.embedding(rotation))
+    folder = output.assemble(job, choices.smallest, rotation)
+    result = Checkpoint(folder, trust_remote_code=job.source.trust_remote_code)
+    kl = score([result.network], job.source.network, samples.held_back)[0].kl.mean()
+    job.work.clear()
+    return job.ranks.sum(mx.array(kl)).item()

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 import mlx.core as mx
+import numpy as np
 
 from ..calibration import sampler
 from ..calibration.corpus import Corpus
 from ..calibration.openings import CODE, PROSE
+from ..calibration.tokens import encode, leading_tokens, with_start
 from ..checkpoint.checkpoint import Checkpoint
 from ..options import Options
 from ..progress import log
@@ -23,7 +25,16 @@ class Samples:
 
 def probe_tokens(source: Checkpoint) -> mx.array:
     texts = [" ".join(PROSE), "\n".join(CODE)]
-    return mx.array([source.tokenizer.encode(text)[:64] for text in texts])
+    return mx.array([encode(source.tokenizer, text)[:64] for text in texts])
+
+
+def vocabulary_tokens(source: Checkpoint, count: int) -> mx.array:
+    """Up to about `count` different tokens, the special ones among them, in short windows."""
+    tokenizer, start = source.tokenizer, leading_tokens(source.tokenizer)
+    size = min(len(tokenizer.get_vocab()), source.meta.layers[source.meta.head].shape[0])
+    ids = np.random.default_rng(0).permutation(size)[:count]
+    ids = np.r_[[i for i in tokenizer.all_special_ids[:64] if i < size], ids].astype(np.int32)
+    return mx.array(with_start(np.resize(ids, (-(-len(ids) // 31), 31)), start))
 
 
 def held_back_count(samples: int) -> int:

@@ -13,7 +13,7 @@ from mlx_lm import stream_generate
 from .. import formats, machine
 from ..checkpoint import download, source
 from ..checkpoint.loader import load, open_model
-from ..errors import PolarError
+from ..errors import PolarError, one_line
 from ..model.sizes import cache_bytes, nbytes
 
 # Metal's recommended working set on a Mac with 16 GB.
@@ -83,7 +83,10 @@ def _turn(
 
     tokenizer.eos_token_ids = ()
     prompt = mx.random.randint(0, tokenizer.vocab_size, (prompt_tokens,), key=mx.random.key(0))
-    list(stream_generate(model, tokenizer, prompt, max_tokens=2))
+    try:
+        list(stream_generate(model, tokenizer, prompt, max_tokens=2))
+    except RuntimeError as error:  # As for bfloat16 experts on a CPU.
+        raise PolarError(f"MLX cannot run {folder} on this device: {one_line(error)}.") from error
     mx.reset_peak_memory()
     # Each response holds a vocabulary of log-probabilities, so keep only the last.
     (last,) = deque(stream_generate(model, tokenizer, prompt, generation_tokens), maxlen=1)

@@ -1,5 +1,6 @@
 """RDQ's diagnostics: how a model's residual stream departs from its reference's, block by block."""
 
+import functools
 import math
 import tempfile
 from collections.abc import Callable, Sequence
@@ -13,11 +14,12 @@ from .. import machine
 from ..checkpoint import writer
 from ..checkpoint.checkpoint import Checkpoint, open_all
 from ..errors import PolarError
+from ..extras import extra
 from ..model.blocks import stream_of
-from ..model.scoring import score
+from ..model.scoring import relative_error, score
 from ..progress import Progress
+from ..quant.basis import Change
 from . import plots
-from .extras import extra
 from .texts import Text, check_windows, windows
 
 KS_VALUES = 5000
@@ -40,11 +42,12 @@ def drift(
     if plot:
         plots.check_plot(plot)
     opened = Text.open(text)
-    checkpoints = open_all(models, trust_remote_code)
+    checkpoints = open_all(models, trust_remote_code, as_shipped=True)
     [truth] = open_all(reference, trust_remote_code)
     for checkpoint in checkpoints:
         if _build(checkpoint) != _build(truth):
             raise PolarError(f"{checkpoint.name} and {truth.name} differ in depth or width.")
+        _check_basis(checkpoint, truth)
     cut = windows(opened, [truth, *checkpoints], sequence_length, None, num_samples)
 
     progress = Progress(
@@ -123,10 +126,7 @@ def _trace(
     bases = writer.read_changes(checkpoint.folder)
 
     def on_block(batch: int, block: int, output: Any) -> None:
-        h = stream_of(output).flatten(0, -2)
-        for basis in reversed(bases):
-            h = basis.back(h)
-        use(batch, block, h)
+        use(batch, block, _turned_back(stream_of(output).flatten(0, -2), bases))
 
     return float(score([checkpoint.network], None, tokens, on_block=on_block)[0].loss.mean())
 
@@ -142,6 +142,26 @@ def _totals(checkpoint: Checkpoint, blocks: list[dict], loss: float) -> dict:
         "variance_growth": blocks[-1]["variance"] / blocks[0]["variance"],
         "blocks": blocks,
     }
+
+
+def _check_basis(checkpoint: Checkpoint, truth: Checkpoint) -> None:
+    """Turned back, a stream starts from about the reference's embeddings."""
+    ours, theirs = (
+        max((x for x in c.network().layers.values() if x.is_embedding), key=lambda x: x.shape[0])
+        for c in (checkpoint, truth)
+    )
+    rows = ours.read(slice(0, 256))
+    if rows.shape[-1] == truth.meta.layers[truth.meta.head].shape[-1]:
+        rows = _turned_back(rows, writer.read_changes(checkpoint.folder))
+        if relative_error(rows, theirs.read(slice(0, 256))) > 0.9:
+            raise PolarError(
+                f"The residual stream of {checkpoint.name} is not in the basis of {truth.name}'s. "
+                f"If it was rotated, its {writer.BASIS_FILE} is missing."
+            )
+
+
+def _turned_back(h: mx.array, changes: Sequence[Change]) -> mx.array:
+    return functools.reduce(lambda x, change: change.back(x), reversed(changes), h)
 
 
 def _build(checkpoint: Checkpoint) -> list:

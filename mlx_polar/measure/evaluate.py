@@ -9,7 +9,7 @@ import numpy as np
 from .. import machine
 from ..checkpoint.checkpoint import Checkpoint, open_all
 from ..errors import PolarError
-from ..model.scoring import Scores, score
+from ..model.scoring import Scores, score, standard_error
 from ..progress import Progress
 from . import plots
 from .texts import Text, Windows, check_windows, windows
@@ -33,7 +33,7 @@ def evaluate(
             raise PolarError("--plot draws KL, which needs --reference.")
         plots.check_plot(plot)
     opened = Text.open(text)
-    checkpoints = open_all(models, trust_remote_code)
+    checkpoints = open_all(models, trust_remote_code, as_shipped=True)
     truth = open_all(reference, trust_remote_code) if reference else []
     cut = windows(opened, truth + checkpoints, sequence_length, stride, num_samples)
 
@@ -59,6 +59,7 @@ def evaluate(
 
 
 def _row(checkpoint: Checkpoint, scores: Scores, cut: Windows, compared: bool) -> dict:
+    scores.check_range(checkpoint.name)
     if not np.isfinite(scores.loss).all():
         raise PolarError(f"{checkpoint.name} gives logits that are not finite.")
     perplexity = math.exp(min(scores.loss.mean(), 700))
@@ -81,5 +82,4 @@ def _row(checkpoint: Checkpoint, scores: Scores, cut: Windows, compared: bool) -
 def _standard_error(values: np.ndarray, cut: Windows) -> float:
     """Tokens of one window are correlated, so windows are the samples if there are several."""
     counts = cut.scored.sum(1) if len(cut.scored) > 1 else np.ones(len(values), int)
-    sums = np.add.reduceat(values - values.mean(), np.cumsum(counts) - counts)
-    return float(np.sqrt((sums**2).sum() * len(sums) / max(len(sums) - 1, 1)) / len(values))
+    return standard_error(values, counts)

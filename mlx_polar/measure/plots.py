@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import PolarError
-from .extras import extra
+from ..extras import extra
 
 _FORMATS = (".png", ".svg", ".pdf")
 

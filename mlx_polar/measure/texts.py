@@ -7,12 +7,13 @@ import mlx.core as mx
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from ..calibration.corpus import Corpus, leading_tokens, with_start
+from ..calibration.corpus import WHOLE_CHARACTERS, Corpus
+from ..calibration.records import records
+from ..calibration.tokens import leading_tokens, with_start
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.source import context_length
 from ..errors import PolarError
 from ..options import MAX_SEQUENCE_LENGTH, MAX_TOKENS, check_range
-from .extras import extra
 
 WIKITEXT = ("Salesforce/wikitext", "wikitext-2-raw-v1/test-00000-of-00001.parquet")
 DEFAULT_LENGTH = 512
@@ -23,13 +24,12 @@ class Text:
     """A user's file, or with None WikiText-2's test split. It is read and checked at once."""
 
     name: str
-    corpus: Corpus
+    corpus: Corpus | str
 
     @classmethod
     def open(cls, file: str | Path | None) -> "Text":
         if file is not None:
-            return cls(str(file), Corpus.read(file))
-        parquet = extra("pyarrow.parquet", "WikiText-2, the default for --text,")
+            return cls(str(file), Corpus(file, "test"))
         try:
             path = hf_hub_download(*WIKITEXT, repo_type="dataset")
         except Exception as error:  # The hub's errors and its HTTP client's have no common base.
@@ -37,8 +37,7 @@ class Text:
                 "Could not fetch WikiText-2 from the Hugging Face hub. Check the connection, or "
                 "give a file of your own with --text."
             ) from error
-        text = "\n\n".join(parquet.read_table(path)["text"].to_pylist())
-        return cls("WikiText-2 test", Corpus("WikiText-2", text))
+        return cls("WikiText-2 test", "\n\n".join(row["text"] for _, row in records(Path(path))))
 
 
 @dataclass(frozen=True)
@@ -76,10 +75,18 @@ def windows(
     longest = min(context_length(model.config) for model in models)
     if length and length > longest:
         raise PolarError(f"--sequence-length is past the model's limit of {longest:,}.")
-    start, tokens = leading_tokens(tokenizer), np.array(text.corpus.tokens(tokenizer), np.int32)
-    if len(tokens) < (length or 2):
+    start, corpus = leading_tokens(tokenizer), text.corpus
+    body = (length or min(DEFAULT_LENGTH, longest)) - len(start)
+    if isinstance(corpus, str):
+        tokens = np.array(tokenizer.encode(corpus, add_special_tokens=False, verbose=False))
+    elif count and corpus.characters > max(WHOLE_CHARACTERS, 16 * count * body):
+        tokens = np.concatenate(corpus.excerpts(tokenizer, count, body))
+        stride = body
+    else:
+        tokens = corpus.tokens(tokenizer)
+    if len(tokens) < min(length or 2, body):
         raise PolarError(f"{text.name} has {len(tokens)} tokens, too few for one window.")
-    body = min((length or min(DEFAULT_LENGTH, longest)) - len(start), len(tokens))
+    body = min(body, len(tokens))
     stride = min(stride or body, body)
     rows = np.lib.stride_tricks.sliding_window_view(tokens, body)[::stride]
     if count:

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+_FOLDED_PEAK = 4096
+"""A sixteenth of float16's range."""
+
 
 @dataclass(frozen=True)
 class Fold:
@@ -28,6 +31,14 @@ class Fold:
         result = mx.ones(self.width)
         result[self.rows[order][::sharing]] = values[order].reshape(-1, sharing).mean(-1)
         return result
+
+    def bounded(self, scales: mx.array, inputs: mx.array, outputs: mx.array) -> mx.array:
+        """Raise scales (n,) so that they make no activation large that was not.
+
+        `inputs` (n,) are the channels' peaks, and `outputs` (width,) the producer's.
+        """
+        peaks = outputs.at[self.rows].maximum(inputs)[self.rows]
+        return mx.maximum(scales, mx.minimum(peaks / _FOLDED_PEAK, 1))
 
     def storable(
         self, scales: mx.array, tensors: Mapping[str, mx.array], dtype: mx.Dtype

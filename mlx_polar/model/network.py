@@ -1,6 +1,7 @@
 """Any mlx-lm model as blocks and layers, run in float32 with one block in memory at a time."""
 
 import functools
+import statistics
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,6 +13,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from ..errors import PolarError
 from ..quant.chunks import Reader, Tensors, runs
+from ..quant.grids.grid import Grid
 from .intercept import intercept, replaced
 from .kernels import substitutes
 from .layers import Layer, is_layer
@@ -28,7 +30,8 @@ class Network:
     A released weight is gone, so each pass over the model opens a new `Network`.
     """
 
-    def __init__(self, model: nn.Module):
+    def __init__(self, model: nn.Module, own_floats: tuple[str, ...] = ()):
+        """`own_floats` are the endings of tensors whose dtype is not the model's."""
         self.model = model
         self.name = getattr(model, "model_type", type(model).__module__.rpartition(".")[2])
         stored = {path: m for path, m in model.named_modules() if is_layer(m)}
@@ -37,6 +40,11 @@ class Network:
         """What the model wants for each layer: True, False, or its own bits and group size."""
         self.dtypes = {name: p.dtype for name, p in tree_flatten(model.parameters())}
         """As stored."""
+        floats = [t for n, t in self.dtypes.items() if not n.endswith(own_floats)]
+        self.dtype = statistics.mode(
+            [t for t in floats if mx.issubdtype(t, mx.floating)] or [mx.float16]
+        )
+        """The type of most of its floats, in which mlx-lm runs it."""
         self.layers = {path: Layer(stored[path]) for path in sorted(stored)}
         self.modules: dict[str, nn.Module] = dict(model.named_modules()) | self.layers
         for path, layer in self.layers.items():
@@ -117,6 +125,16 @@ class Network:
             else:
                 check_finite({name: self.tensor(name)})
 
+    def rounded(self, grids: Mapping[str, Grid]) -> "Network":
+        """Round these layers to the nearest codes, lazily."""
+
+        def nearest(grid: Grid, weight: mx.array) -> mx.array:
+            return grid.dequantize(grid.nearest(weight))
+
+        for path, grid in grids.items():
+            self.layers[path].change(functools.partial(nearest, grid))
+        return self
+
     def using(self, weights: Mapping[str, Reader]) -> AbstractContextManager:
         """Build graphs with other weights in some layers."""
         return replaced((self.layers[path], "read", read) for path, read in weights.items())
@@ -185,22 +203,6 @@ class Network:
             self.model(tokens, cache=cache)
         mx.eval(hidden)
         return hidden[0]
-
-    def peak(self, tokens: mx.array) -> float:
-        """The largest activation of a `forward`."""
-        peaks = [mx.array(0.0)]
-
-        def note(call: Callable, *args: Any, **kwargs: Any) -> Any:
-            output = call(*args, **kwargs)
-            peaks.extend(mx.abs(x).max().astype(mx.float32) for x in arrays_in([args[:1], output]))
-            return output
-
-        watched = [self.modules[path] for path in self.route and [*self.blocks, *self.layers]]
-        with intercept(
-            (module, note) for module in watched if module is not self.layers[self.head]
-        ):
-            self.forward(tokens, lambda index, output: mx.eval(peaks))
-        return mx.stack(peaks).max().item()
 
     def finish(self, raw: mx.array) -> mx.array:
         """What the model does to its head's output (tokens, vocabulary): a scale or a cap."""

@@ -16,6 +16,7 @@ from .blocks import stream_of
 from .kernels import softmax_terms
 from .layers import Layer
 from .network import PASS_TOKENS, Network, batches
+from .peaks import FLOAT16_MAX, forward_peak
 
 Opener = Callable[[], Network]
 LOGITS = 2**25
@@ -26,13 +27,22 @@ _HELD_WEIGHTS = 2e8
 
 @dataclass(frozen=True)
 class Scores:
-    """One value for each scored token. The last three need a reference."""
+    """One value for each scored token. The KLs and `top1` need a reference."""
 
     loss: np.ndarray
     kl: np.ndarray
     top1: np.ndarray
     blind_kl: np.ndarray
     """The KL that a uniform guess would get."""
+    peak: float
+    """The largest activation of a float16 model, and 0 for any other."""
+
+    def check_range(self, name: str) -> None:
+        if self.peak > FLOAT16_MAX:
+            raise PolarError(
+                f"{name} overflows its own dtype: activations reach {self.peak:,.0f} and float16 "
+                "ends at 65,504, so mlx-lm gives NaN. Convert it with --dtype bfloat16."
+            )
 
 
 def score(
@@ -49,26 +59,37 @@ def score(
     """
     scored = np.ones((len(tokens), tokens.shape[1] - 1), bool) if scored is None else scored
     found: list[list[mx.array]] = [[] for _ in models]
-    done = 0
+    done, peaks = 0, [0.0] * len(models)
     for number, batch in enumerate(batches(tokens, PASS_TOKENS)):
         wanted = mx.array(np.flatnonzero(scored[done : done + len(batch)]))
         done += len(batch)
 
-        def run(open_network: Opener) -> tuple[Network, mx.array]:
-            network = open_network()
-            hidden = network.forward(batch, functools.partial(on_block, number))
+        def run(open_network: Opener, which: int | None = None) -> tuple[Network, mx.array]:
+            network, shown = open_network(), functools.partial(on_block, number)
+            if which is not None and network.dtype == mx.float16:
+                hidden, peak = forward_peak(network, batch, shown)
+                peaks[which] = max(peaks[which], peak)
+            else:
+                hidden = network.forward(batch, shown)
             on_pass(len(batch) / len(tokens) / (len(models) + (reference is not None)))
             return network, hidden[:, :-1].flatten(0, 1)[wanted]
 
         targets, truth = batch[:, 1:].flatten()[wanted], run(reference) if reference else None
         held: list[tuple[list[mx.array], Network, mx.array]] = []
-        for results, model in zip(found, models, strict=True):
-            held.append((results, *run(model)))
+        for which, (results, model) in enumerate(zip(found, models, strict=True)):
+            held.append((results, *run(model, which)))
             if results is found[-1] or sum(_head(h[1]).size for h in held) > _HELD_WEIGHTS:
                 _score_together(held, truth, targets)
                 held.clear()
         del truth
-    return [Scores(*np.array(mx.concatenate(results, axis=1), np.float64)) for results in found]
+    columns = (np.array(mx.concatenate(results, axis=1), np.float64) for results in found)
+    return [Scores(c[0], c[1], c[2], c[3], peak) for c, peak in zip(columns, peaks, strict=True)]
+
+
+def standard_error(values: np.ndarray, counts: np.ndarray) -> float:
+    """Of the mean. Nearby tokens are correlated, so the samples are runs of `counts` values."""
+    sums = np.add.reduceat(values - values.mean(), np.cumsum(counts) - counts)
+    return float(np.sqrt((sums**2).sum() * len(sums) / max(len(sums) - 1, 1)) / len(values))
 
 
 def last_stream(network: Network, tokens: mx.array) -> mx.array:

@@ -23,8 +23,12 @@ _DECIDING = re.compile(
 _ROTARY_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
-def ignored_settings(model: nn.Module, config: dict) -> list[str]:
-    """What mlx-lm's model leaves out, whatever its config. What it would get wrong is refused."""
+class _Replaced(str):
+    """A setting for which the model has another value."""
+
+
+def ignored_settings(model: nn.Module, config: dict, strict: bool) -> list[str]:
+    """What mlx-lm's model leaves out. If `strict`, what it has put in its place is refused."""
     if (known := text_settings(config)) is None:
         return []
     read, usual, taken = values(known), values(type(known)()), _arguments(model)
@@ -33,7 +37,12 @@ def ignored_settings(model: nn.Module, config: dict) -> list[str]:
         names = [key, known.attribute_map.get(key)]
         if read[key] != usual.get(key) and taken.keys().isdisjoint(names):
             ignored.append(f"{key} = {read[key]}")
-    return list(dict.fromkeys(ignored))
+    for wrong in (setting for setting in ignored if strict and isinstance(setting, _Replaced)):
+        raise PolarError(
+            f"mlx-lm's {read['model_type']} cannot be given {wrong}, so it would compute "
+            "something else. If mlx-lm has a newer version, upgrade it."
+        )
+    return list(dict.fromkeys(map(str, ignored)))
 
 
 def _arguments(model: nn.Module) -> dict[str, Any]:
@@ -64,7 +73,7 @@ def _rotary(model: nn.Module, read: dict) -> Iterator[str]:
             elif mx.allclose(found, plain, rtol=1e-3):
                 yield f"the rotary scaling ({kind})"
             else:
-                raise _refusal(read, f"rotary embedding (base {base:,.0f}, {kind} scaling)")
+                yield _Replaced(f"its rotary base of {base:,.0f}, with {kind} scaling")
 
 
 def _scaling_details(rope: dict) -> Iterator[str]:
@@ -96,19 +105,12 @@ def _windows(model: nn.Module, read: dict) -> Iterator[str]:
             # The two libraries differ on whether MiMo's window counts the query.
             off = abs((size or 0) - (window or 0) * (kind == SLIDING)) > 1
             if bounded and kind in (SLIDING, FULL) and off:
-                raise _refusal(read, "sliding windows")
+                yield _Replaced("its order of sliding windows")
             if kind == LINEAR and hasattr(cache, "keys") and len(kinds) == len(caches):
-                raise _refusal(read, "linear attention")
+                yield _Replaced("its order of linear attention")
 
 
 def _own(config: dict, read: dict) -> Iterator[str]:
     """Differences in the code of mlx-lm's models, which the sweep against transformers found."""
     if config["model_type"] == "jamba" and read["num_experts"] > 1:
-        yield "that the chosen experts' weights are not to be renormalized"
-
-
-def _refusal(read: dict, what: str) -> PolarError:
-    return PolarError(
-        f"mlx-lm's {read['model_type']} cannot be given this model's {what}, so it would compute "
-        "something else. If mlx-lm has a newer version, upgrade it."
-    )
+        yield "the router's own probabilities, which it renormalizes"

@@ -1,9 +1,9 @@
-"""The optional libraries of the measuring jobs."""
+"""The optional libraries."""
 
 import importlib
 from types import ModuleType
 
-from ..errors import PolarError
+from .errors import PolarError
 
 
 def extra(name: str, purpose: str) -> ModuleType:
