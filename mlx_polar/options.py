@@ -36,6 +36,8 @@ class Options:
     max_size: int | str | None = None
     effort: str = "normal"
     rotate: bool = True
+    text_only: bool = False
+    mtp: bool = False
     dtype: str | None = None
     calibration: str | Path | None = None
     num_samples: int | None = None
@@ -91,6 +93,11 @@ class Options:
     @property
     def calibrated(self) -> bool:
         return bool(self.algorithm.streams)
+
+    @property
+    def keeps_hidden_states(self) -> bool:
+        """Whether the stream and the last norm's output must mean what they do in the source."""
+        return self.mtp or not self.rotate
 
     @property
     def thorough(self) -> bool:

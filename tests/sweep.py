@@ -68,3 +68,21 @@ def try_saved(source: Path, folder: Path) -> dict:
     errors = {name: distance(folder / name, expected, tokens) for name in ("dense", "8-bit")}
     agrees = errors["dense"] < 1e-3 and errors["8-bit"] < 0.06
     return errors | {"ignored": ignored, "wrong": not agrees and not ignored}
+
+
+def try_with_image(model_type: str, folder: Path) -> dict:
+    """Stock mlx-vlm on the float export and on an 8-bit conversion, against transformers."""
+    import vision_models
+
+    source, result = vision_models.save(folder / "source", model_type), {}
+    for name, settings in {"dense": {"format": "dense"}, "8-bit": SETTINGS | {"bits": 8}}.items():
+        try:
+            report = mlx_polar.convert(source, folder / name, **settings)
+        except mlx_polar.PolarError as error:
+            return {"refused": str(error)}
+        found, inputs = vision_models.stock_run(folder / name)
+        expected = vision_models.true_logits(source, inputs)
+        errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+        result[name] = float(np.median(errors[0, -20:]))
+    right = result["dense"] < 0.01 and result["8-bit"] < 0.06 and report["image_kl"] is not None
+    return result | {"rotated": report["rotated"], "wrong": not right}

@@ -103,16 +103,16 @@ def model_types() -> list[str]:
     return sorted(name for name in known if name in CONFIG_MAPPING and name not in UNTRIED)
 
 
-def config(model_type: str, scaling: str | None = None, **overrides):
-    """Overrides reach a nested `text_config`."""
+def config(model_type: str, scaling: str | None = None, outer: dict | None = None, **overrides):
+    """Overrides reach a nested `text_config`, and `outer` the config around it."""
     cls = CONFIG_MAPPING[model_type]
     fields = {field.name for field in dataclasses.fields(cls)}
-    chosen = DIFFERENCES.get(model_type, {})
+    chosen = DIFFERENCES.get(model_type, {}) | (outer or {})
     if "text_config" in fields:
         default = cls()
         nested = {"text_config": config(default.text_config.model_type, scaling, **overrides)}
-        if default.vision_config is not None:
-            tower = default.vision_config
+        if default.vision_config is not None or "vision_config" in chosen:
+            tower = default.vision_config or cls.sub_configs["vision_config"]()
             small = {key: value for key, value in VISION.items() if hasattr(tower, key)}
             nested["vision_config"] = type(tower)(**small | chosen.get("vision_config", {}))
         tied = getattr(nested["text_config"], "tie_word_embeddings", False)

@@ -96,3 +96,12 @@ QUESTIONS = [
     "Write a poem about autumn.",
     "What can I cook with eggs, rice and spinach?",
 ]
+
+ABOUT_IMAGES = [
+    "Describe this image in detail.",
+    "What do you see here?",
+    "Describe this.",
+    "What does the text say, if there is any?",
+    "Write a caption for this picture, and explain it.",
+    "What is the main subject, and what is around it?",
+]

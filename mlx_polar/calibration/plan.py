@@ -13,6 +13,7 @@ from ..formats.format import Format
 from ..model.layers import Kept
 from ..model.network import Network
 from ..model.sizes import nbytes
+from ..model.vision import copies
 from ..options import BITS, Options
 from ..progress import gigabytes
 from ..quant.grids.grid import Grid
@@ -32,7 +33,16 @@ class Plan:
 class Choices:
     """One grid for each layer, or with a size target all that it may have, and their sizes."""
 
-    def __init__(self, network: Network, options: Options, format: Format, dtype: mx.Dtype):
+    def __init__(
+        self,
+        network: Network,
+        options: Options,
+        format: Format,
+        dtype: mx.Dtype,
+        towers: Mapping[str, Grid],
+    ):
+        """`towers` has the grids of those of the towers' layers that do not stay in floats."""
+        self.towers = towers
         self.network, self.options, self.format, self.dtype = network, options, format, dtype
         self.grids: dict[str, list[Grid]] = {}
         self.kept: dict[str, Kept] = {}
@@ -40,7 +50,9 @@ class Choices:
         usual = options.group_size or options.algorithm.group_size or format.group_size
         for path, layer in network.layers.items():
             rule, width = network.rules[path], layer.shape[-1]
-            if width % 32 or not (rule or path in pins):
+            if path in towers:
+                self.grids[path] = [towers[path]]
+            if width % 32 or not (rule or path in pins) or path in network.tower_layers:
                 continue
             own = rule if isinstance(rule, dict) else {}
             bits = pins.get(path) or own.get("bits") or (path in vocabulary and options.embed_bits)
@@ -71,6 +83,9 @@ class Choices:
 
     def size(self, path: str, grid: Grid | None) -> int:
         """At most what a layer's weight takes on disk, with its entries in the file's header."""
+        return self._once(path, grid) * (1 + (path in copies(self.network.model)))
+
+    def _once(self, path: str, grid: Grid | None) -> int:
         shape = self.network.layers[path].shape
         if path in self.kept:
             return nbytes(self.kept[path].tensors) + 3 * _entry_bytes(path)

@@ -16,7 +16,7 @@ MAX_BYTES = 10**9
 PASSAGE = 8192
 """Plain text comes in passages of about this many characters."""
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".txt")
-_KEYS = r"text|messages|prompt|conversations|instruction"
+_KEYS = r"text|messages|prompt|conversations|instruction|question"
 _NOT_TEXT = {
     b"%PDF-": "a PDF",
     b"{\\rtf": "RTF",
@@ -34,12 +34,14 @@ def locate(name: str | Path, split: str) -> Path:
     path = Path(name).expanduser()
     if not path.is_dir():
         return path
-    found = [
-        f for f in (*path.glob(f"{split}*"), *path.glob(f"data/{split}*")) if f.suffix in _SUFFIXES
-    ]
-    if not found:
+    if not (found := splits(path, split)):
         raise PolarError(f"The folder {name} has no {split}.jsonl, .json, .parquet or .txt.")
     return min(found, key=lambda file: (file.stem != split, file))
+
+
+def splits(folder: Path, split: str) -> list[Path]:
+    files = (*folder.glob(f"{split}*"), *folder.glob(f"data/{split}*"))
+    return [file for file in files if file.suffix in _SUFFIXES]
 
 
 def records(file: Path) -> Iterator[Record]:

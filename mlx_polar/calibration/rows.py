@@ -12,7 +12,10 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 def document(row: Any) -> str | dict:
     """A text, or a chat's `messages` and `tools`. An empty row gives "". A bad one: ValueError."""
     match row:
-        case {"prompt": str(prompt), "completion": str(answer)}:
+        case {"prompt": str(prompt), "completion": str(answer)} | {
+            "question": str(prompt),
+            "answer": str(answer),
+        }:
             turns = _exchange(prompt, answer)
         case {"prompt": [*prompt], "completion": [*answer]}:
             turns = [*prompt, *answer]

@@ -1,6 +1,8 @@
 """Choose what samples the calibration text: the model, a rounded copy, or a small stand-in."""
 
 import math
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -9,14 +11,21 @@ import numpy as np
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..machine import memory_limit
-from ..model.layers import is_layer
+from ..model.intercept import replaced
+from ..model.kernels import substitutes
+from ..model.layers import kind_of
 from ..model.network import Network
 from ..model.sizes import cache_bytes
+from ..model.vision import TEXT, Prompt, remembering
 from ..progress import Progress, log
 from . import sampling
+from .pictures import Picture
 from .tokens import leading_tokens, with_start
 
 STAND_IN = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MEDIA_TOKEN = r"(image|video|audio|vision_start)_token_(id|index)"
+"""An answer must not hold these, as they stand for inputs."""
+ANSWER_TOKENS = 192
 CACHE_BYTES = 2e9
 """Memory for the key-value caches of one batch."""
 
@@ -47,7 +56,7 @@ def write(source: Checkpoint, shape: tuple[int, int], seed: int, dtype: mx.Dtype
         log.info(f"No copy of this model fits in memory, so {STAND_IN} writes the text.")
         return _borrowed(source, shape, seed)
     by = f"a {sampler.bits}-bit copy of the model" if sampler.bits else "the model"
-    model = _resident(source, sampler.bits, dtype)
+    model = resident(source, dtype)
     progress = Progress(f"Sampling {shape[0]} x {shape[1]} tokens from {by}", 1)
     batch_size = _batch_size(model, shape)
     return sampling.write(model, source.tokenizer, shape, batch_size, seed, progress.advance)
@@ -65,17 +74,20 @@ def _borrowed(source: Checkpoint, shape: tuple[int, int], seed: int) -> np.ndarr
     return with_start(np.array(tokens[: count * length], np.int32).reshape(count, length), start)
 
 
-def _resident(source: Checkpoint, bits: int | None, dtype: mx.Dtype) -> nn.Module:
+def resident(source: Checkpoint, dtype: mx.Dtype) -> nn.Module:
     """The model in memory, read and rounded a layer at a time."""
-    model = source.model()
+    model, bits = source.model(), choose(source).bits
 
     def wanted(path: str, module: nn.Module) -> bool:
-        plain = is_layer(module) and hasattr(module, "to_quantized")
-        return plain and bool(source.meta.rules[path]) and module.weight.shape[-1] % 64 == 0
+        plain = kind_of(module) and hasattr(module, "to_quantized")
+        return bool(plain and source.meta.rules.get(path)) and module.weight.shape[-1] % 64 == 0
 
     # The largest go first, while there is most room for them.
-    paths = sorted(source.meta.layers, key=lambda path: source.meta.layers[path].size)
-    originals = {path: m.parameters() for path, m in model.named_modules() if is_layer(m)}
+    paths = sorted(
+        source.meta.layers.keys() - source.meta.tower_layers,
+        key=lambda path: source.meta.layers[path].size,
+    )
+    originals = {path: m.parameters() for path, m in model.named_modules() if kind_of(m)}
     if dtype != source.dtype and not source.format.own_floats:
         model.set_dtype(dtype)
     if bits:
@@ -84,7 +96,7 @@ def _resident(source: Checkpoint, bits: int | None, dtype: mx.Dtype) -> nn.Modul
     for path in reversed(paths):
         mx.eval(originals.pop(path))
         mx.eval(modules[path].parameters())
-    mx.eval(model.parameters())
+    mx.eval(model.get(TEXT, model).parameters())
     if mx.default_device() == mx.cpu:
         # There only float32 products are quick.
         for layer in Network(model).layers.values():
@@ -98,3 +110,27 @@ def _batch_size(model: nn.Module, shape: tuple[int, int]) -> int:
     each = cache_bytes(model, 256 * math.ceil(shape[1] / 256))
     most = max(1, min(128, int(CACHE_BYTES / (1 + each))))
     return math.ceil(shape[0] / math.ceil(shape[0] / most))
+
+
+def describe(
+    source: Checkpoint, pictures: Iterable[Picture], length: int, seed: int, dtype: mx.Dtype
+) -> Iterator[Prompt]:
+    """Each picture with its answer of up to `length` tokens, encoded.
+
+    If no copy of the model fits in memory, a picture without an answer gets a stock phrase.
+    """
+    fits, tokenizer = choose(source).nbytes is not None, source.tokenizer
+    model = resident(source, dtype) if fits else source.network().model
+    marks = {v for k, v in source.config.items() if re.fullmatch(_MEDIA_TOKEN, k)}
+    ends = {*tokenizer.eos_token_ids, *marks}
+    for number, picture in enumerate(pictures):
+        prompt = source.processor.prompt(picture.images, picture.turns)
+        with remembering(model), replaced(substitutes(model)):
+            if picture.answer is None and fits:
+                tokens = sampling.answer(model, model.encode(prompt), ends, length, seed + number)
+                tokens[-1] = tokenizer.eos_token_id if tokens[-1] in marks else tokens[-1]
+            else:
+                text = picture.answer or "The image shows"
+                tokens = tokenizer.encode(text, add_special_tokens=False)[:length]
+            prompt = model.encode(prompt.continued(tokens))
+        yield prompt

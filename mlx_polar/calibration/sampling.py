@@ -11,6 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from ..model.intercept import replaced
 from ..model.kernels import softmax_terms, substitutes
+from ..model.vision import Prompt
 from .openings import DOCUMENTS, QUESTIONS
 from .tokens import encode, try_chat
 
@@ -60,3 +61,18 @@ def draw(odds: mx.array, uniform: mx.array) -> mx.array:
     """One token a row in proportion to `odds` (rows, vocabulary), given `uniform` (rows,)."""
     total = mx.cumsum(odds, axis=-1)
     return mx.argmax(total >= uniform[:, None] * total[:, -1:], axis=-1)
+
+
+def answer(model: nn.Module, prompt: Prompt, ends: set[int], count: int, seed: int) -> list[int]:
+    """Sample up to `count` tokens after an encoded prompt, at temperature 1."""
+    cache = make_prompt_cache(model)
+    tokens: list[int] = []
+    given: mx.array | Prompt = prompt
+    with replaced(substitutes(model)):
+        for uniform in np.random.default_rng(seed).random(count):
+            terms = softmax_terms(model(given, cache=cache)[:, -1].astype(mx.float32))[0]
+            given = draw(terms, mx.array([uniform], mx.float32))[None]
+            tokens.append(given.item())
+            if tokens[-1] in ends:
+                break
+    return tokens

@@ -90,8 +90,9 @@ class Calibrator:
     def _final_states(self, open_network: Callable[[], Network]) -> Statistics:
         """The Hessian of a tied head's clean inputs. Half of the samples are plenty for it."""
         n = self.clean.network.layers[self.clean.survey.head].shape[-1]
-        hessian, own = mx.zeros((n, n)), self.batches
-        chosen = [self.clean.tokens[batch] for batch in own[: (len(own) + 1) // 2]]
+        hessian, own = mx.zeros((n, n)), [self.clean.tokens[batch] for batch in self.batches]
+        texts = [tokens for tokens in own if isinstance(tokens, mx.array)]
+        chosen = texts[: (len(texts) + 1) // 2]
         for tokens in batches(mx.concatenate(chosen), PASS_TOKENS) if chosen else []:
             x = open_network().forward(tokens).flatten(0, 1)
             hessian = mx.addmm(hessian, x.T, x)

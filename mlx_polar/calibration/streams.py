@@ -14,6 +14,7 @@ from ..model.intercept import Handler, intercept
 from ..model.network import Network, arrays_in
 from ..model.peaks import Peaks
 from ..model.survey import Survey
+from ..model.vision import Prompt
 from ..model.wiring import silence
 from ..quant.chunks import Reader, Tensors, remembered
 from ..quant.quantized import Quantized
@@ -28,7 +29,7 @@ class Stream:
     work: Workspace
     network: Network
     survey: Survey
-    tokens: Mapping[int, mx.array]
+    tokens: Mapping[int, mx.array | Prompt]
     weights: Mapping[str, Reader] = field(default_factory=dict)
     """What this stream uses instead of the network's own weights."""
     keep: Sequence[str] = ()

@@ -28,6 +28,8 @@ def write_card(folder: Path, model: str, options: Options, format: Format, repor
     if report["kl"] is not None:
         for key, words in {"kl": "KL from the source", "rtn_kl": "Plain rounding's KL"}.items():
             figures[f"{words}, nats a token"] = f"{report[key]:.4f} ± {report[f'{key}_error']:.4f}"
+        if report["image_kl"] is not None:
+            figures["KL on descriptions of held-back images"] = f"{report['image_kl']:.4f}"
         figures["Top-1 agreement with the source"] = f"{report['top1']:.1%}"
         figures["Held-back tokens that these come from"] = f"{report['tokens']:,}"
     runner = "mlx_polar" if format.model_file else "mlx_lm"

@@ -1,17 +1,21 @@
 """A checkpoint that a job reads: checked once, opened for each pass."""
 
 import functools
+import importlib.metadata
 from collections.abc import Sequence
 from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
+import mlx_lm
+import transformers
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from .. import formats
+from .. import __version__, formats
 from ..errors import PolarError
+from ..machine import chip
 from ..model.network import Network
-from . import download, loader, source
+from . import download, loader, source, vision
 
 
 class Checkpoint:
@@ -24,11 +28,16 @@ class Checkpoint:
         revision: str | None = None,
         trust_remote_code: bool = False,
         as_shipped: bool = False,
+        towers: bool = False,
     ):
+        """It is opened with mlx-vlm if `towers` are wanted and it has them, or if mlx-lm cannot."""
         self.name, self.trust_remote_code = str(name), trust_remote_code
-        self.format = formats.stored_in(source.preview(name, revision, trust_remote_code))
+        self.format = formats.stored_in(config := source.preview(name, revision, trust_remote_code))
         self.folder = download.locate(name, revision)
         self._translated = not (as_shipped and self.format.stock)
+        self.has_tower = vision.has_tower(config, [*source.tensors(self.folder)])
+        self.towers = not source.has_text_model(config) or (towers and self.has_tower)
+        """Whether the model is mlx-vlm's."""
         model, self.config = self._open()
         self.format.verify(self.folder, self.config)
         self.ignored = loader.check_settings(self.folder, model, strict=self._translated)
@@ -44,7 +53,9 @@ class Checkpoint:
         return Network(self.model(), self.format.own_floats)
 
     def _open(self) -> tuple[nn.Module, dict]:
-        return loader.open_model(self.folder, self.trust_remote_code, None, self._translated)
+        return loader.open_model(
+            self.folder, self.trust_remote_code, None, self._translated, self.towers
+        )
 
     @functools.cached_property
     def tokenizer(self) -> TokenizerWrapper:
@@ -59,31 +70,35 @@ class Checkpoint:
     def dtype(self) -> mx.Dtype:
         return self.meta.dtype
 
-    @property
-    def has_tower(self) -> bool:
-        """Whether mlx-lm keeps this model's vision tower."""
-        return any("vision_tower" in path for path in self.meta.modules)
+    @functools.cached_property
+    def processor(self) -> vision.Processor:
+        return vision.Processor(self.folder, self.config, self.trust_remote_code)
 
     @property
     def identity(self) -> list:
-        """Changes whenever one of its files does."""
+        """Changes whenever one of its files does, or what would compute with it."""
         read = (".safetensors", ".json", ".jinja", ".model", ".tiktoken", ".py")
         stats = {
             file.name: file.stat() for file in sorted(self.folder.iterdir()) if file.suffix in read
         }
         return [
+            [__version__, mx.__version__, mlx_lm.__version__, transformers.__version__, chip()],
+            self.towers and importlib.metadata.version("mlx-vlm"),
             str(self.folder.resolve()),
             [(n, s.st_size, s.st_mtime_ns) for n, s in stats.items()],
         ]
 
 
 def open_all(
-    names: Sequence[str | Path] | str | Path, trust_remote_code: bool, as_shipped: bool = False
+    names: Sequence[str | Path] | str | Path,
+    trust_remote_code: bool,
+    as_shipped: bool = False,
+    towers: bool = False,
 ) -> list[Checkpoint]:
     every = [names] if isinstance(names, str | Path) else names
     if not every:
         raise PolarError("Name at least one model.")
-    opened = [Checkpoint(name, None, trust_remote_code, as_shipped) for name in every]
+    opened = [Checkpoint(name, None, trust_remote_code, as_shipped, towers) for name in every]
     for checkpoint in opened:
         loader.warn_ignored(checkpoint.name, checkpoint.ignored)
     return opened

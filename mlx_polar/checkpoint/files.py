@@ -15,6 +15,7 @@ _TOKENIZER = [
     *("merges.txt", "special_tokens_map.json", "added_tokens.json", "generation_config.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 ]
+_PROCESSOR = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
 _LICENCE = re.compile(
     r"(licen[cs]e|notice|use_policy)([-_.](model|code|weights|apache|mit))?(\.(txt|md|rst))?", re.I
 )
@@ -23,7 +24,7 @@ _LICENCE = re.compile(
 def copy_files(folder: Path, source: Checkpoint) -> None:
     """The tokenizer, its templates, the licence, and the code that they or the model name."""
     home = source.folder
-    names = [*_TOKENIZER, *source.tokenizer.vocab_files_names.values()]
+    names = [*_TOKENIZER, *_PROCESSOR * source.towers, *source.tokenizer.vocab_files_names.values()]
     files = {file for name in names for file in home.glob(name)}
     files |= {file for file in home.iterdir() if _LICENCE.fullmatch(file.name)}
     for file in filter(Path.is_file, files | _code(source)):

@@ -15,7 +15,7 @@ from .. import formats
 from ..errors import PolarError, one_line
 from ..options import MODES, check_choice
 from ..progress import log
-from . import download, source
+from . import download, source, vision
 from .translation.guard import ignored_settings
 from .translation.tensors import EMBEDDING, HEAD, find, translate
 
@@ -62,12 +62,13 @@ def open_model(
     trust_remote_code: bool = False,
     model_config: dict | None = None,
     translated: bool = True,
+    towers: bool = False,
 ) -> tuple[nn.Module, dict]:
     """A fresh lazy model, with any Polar layers packed, and a config that agrees with it.
 
     As in transformers, a shipped head is used unless the config ties it and it equals the
     embedding. Only that comparison reads weights, once in a process. Unless `translated`, the
-    config is taken as stock mlx-lm takes it.
+    config is taken as stock mlx-lm takes it. With `towers` the model is mlx-vlm's.
     """
     stated = source.read_config(folder, trust_remote_code, translated) | (model_config or {})
     tensors = source.tensors(folder)
@@ -85,23 +86,31 @@ def open_model(
     declared = (config | (config.get("text_config") or {})).get(_TIED)
     config = _with_tie(config, head is None or (bool(declared) and not head_differs()))
     own_file = {"model_file": None} if formats.stored_in(config).model_file else {}
+    if not towers and not source.has_text_model(config):
+        raise PolarError(f"Only mlx-vlm has the type {config['model_type']!r}, with its tower.")
     try:
-        model, loaded = load_model(
-            folder,
-            lazy=True,
-            model_config=copy.deepcopy(config | own_file),  # Some models edit theirs.
-            get_model_classes=lambda config: _classes(folder, stated),
-            trust_remote_code=trust_remote_code,
-        )
+        if towers and not translated:
+            model, loaded = vision.load_stock(folder), config
+        elif towers:
+            weights = source.read_weights(folder, stated)
+            model, loaded = vision.load_translated(folder, config, weights), config
+        else:
+            model, loaded = load_model(
+                folder,
+                lazy=True,
+                model_config=copy.deepcopy(config | own_file),  # Some models edit theirs.
+                get_model_classes=lambda config: _classes(folder, stated),
+                trust_remote_code=trust_remote_code,
+            )
     except PolarError:
         raise
-    except (ValueError, KeyError, TypeError, RuntimeError) as error:
+    except (ValueError, KeyError, TypeError, RuntimeError, AttributeError, ImportError) as error:
         raise _mismatch(folder, error) from error
 
     tied = find(HEAD, dict(tree_flatten(model.parameters()))) is None
     if tied and head and head_differs():
         raise PolarError(
-            f"{folder} has its own {head}, but mlx-lm's {config['model_type']} always uses the "
+            f"{folder} has its own {head}, but MLX's {config['model_type']} always uses the "
             "embedding as its head, so it would compute something else."
         )
     packed = {key: loaded[key] for key in ("quantization", "quantization_config") if key in loaded}

@@ -14,7 +14,7 @@ from .. import formats
 from ..errors import PolarError
 from ..formats.format import SHARDS
 from ..quant.chunks import Tensors
-from . import download
+from . import download, vision
 from .translation.config import translate
 from .translation.tensors import decode_fp8
 
@@ -33,7 +33,7 @@ def preview(model: str | Path, revision: str | None, trust_remote_code: bool) ->
 
 
 def read_config(folder: Path, trust_remote_code: bool = False, translated: bool = True) -> dict:
-    """config.json, once it is known to describe a model that mlx-lm has."""
+    """config.json, once it is known to describe a model that mlx-lm or mlx-vlm has."""
     file = folder / "config.json"
     if not file.is_file():
         raise PolarError(f"{folder} has no config.json. {_other_format(folder)}")
@@ -53,13 +53,26 @@ def read_config(folder: Path, trust_remote_code: bool = False, translated: bool 
             )
         return config
     config = translate(config) if translated else config
-    try:
-        _get_classes(config)
-    except (ValueError, AttributeError) as error:
+    if not (has_text_model(config) or (vision.claims_tower(config) and vision.has_type(config))):
         raise PolarError(
             f"mlx-lm has no model of type {model_type!r}. If it is new, upgrade mlx-lm."
-        ) from error
+        )
     return config
+
+
+def has_text_model(config: dict) -> bool:
+    """Whether mlx-lm has the type."""
+    try:
+        return bool(config.get("model_file") or _get_classes(config))
+    except (ValueError, AttributeError):
+        return False
+
+
+def has_draft_head(folder: Path, config: dict) -> bool:
+    """Whether there are tensors for multi-token prediction: named so, or past the last block."""
+    depth = (config | (config.get("text_config") or {})).get("num_hidden_layers")
+    extra = re.compile(rf"(^|\.)(mtp|nextn)\w*\.|^model\.(language_model\.)?layers\.{depth}\.")
+    return any(map(extra.search, tensors(folder)))
 
 
 def context_length(config: dict) -> int:

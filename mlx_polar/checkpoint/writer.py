@@ -18,6 +18,7 @@ from .files import without_paths
 SHARD_BYTES = 10**9
 """A shard is in memory while it is written."""
 BASIS_FILE = "stream.basis"
+_DRAFT_DEPTHS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers")
 
 
 def write_shards(folder: Path, parts: list[Path], parameters: int) -> None:
@@ -45,9 +46,9 @@ def write_config(
     folder: Path, source: Checkpoint, dtype: mx.Dtype, describe: Callable[[dict], dict]
 ) -> None:
     """The source's config, with the output's layout in place of its own."""
-    config = _with_dtype(source.format.undescribe(source.config), str(dtype).rpartition(".")[2])
+    config = _as_written(source.format.undescribe(source.config), str(dtype).rpartition(".")[2])
     save_config(
-        describe(without_paths(config)), folder / "config.json", keep_vision_config=source.has_tower
+        describe(without_paths(config)), folder / "config.json", keep_vision_config=source.towers
     )
 
 
@@ -75,7 +76,12 @@ def read_changes(folder: Path) -> list[Change]:
         raise PolarError(f"{folder / BASIS_FILE} is damaged. Download it again.") from error
 
 
-def _with_dtype(config: dict, dtype: str) -> dict:
-    config = config | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
-    text = config.get("text_config")
-    return config | ({"text_config": _with_dtype(text, dtype)} if text else {})
+def _as_written(config: dict, dtype: str) -> dict:
+    """With the output's dtype, and no claim to a draft head."""
+    changes = dict.fromkeys(("dtype", "torch_dtype"), dtype) | dict.fromkeys(_DRAFT_DEPTHS, 0)
+    return {
+        key: _as_written(value, dtype)
+        if key.endswith("_config") and isinstance(value, dict)
+        else changes.get(key, value)
+        for key, value in config.items()
+    }

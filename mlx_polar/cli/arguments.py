@@ -68,9 +68,9 @@ def _convert(parser: argparse.ArgumentParser) -> None:
         "dense writes a quantized source as plain floats.",
     )
     add("--effort", choices=options.EFFORTS, help="high takes longer for less error.")
-    add(
-        "--no-rotate", dest="rotate", action="store_false", help="Keep the residual stream's basis."
-    )
+    add("--no-rotate", dest="rotate", action="store_false", help="Keep the source's hidden states.")
+    add("--text-only", action="store_true", help="Leave out a vision-language model's towers.")
+    add("--mtp", action="store_true", help="Also write the source's draft head, as MLX_PATH-mtp.")
     add("--dtype", choices=options.DTYPES, help="For scales and norms (default: the source's).")
     add("--dry-run", action="store_true", help="Print the plan and write nothing.")
     add("--upload-repo", metavar="REPO", help="Publish the result under this hub id.")
@@ -99,7 +99,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add(
         "--calibration",
         metavar="FILE",
-        help="Text, JSON, JSON Lines, Parquet or a folder of data (default: the model's own).",
+        help="Text, JSON, Parquet, or a folder of data or images (default: the model's own).",
     )
     _number(add, "--num-samples", "Default: 64; 128 at high effort; 32 for rdq.")
     _number(add, "--sequence-length", "Tokens in a sample (default: 512).")
@@ -108,6 +108,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
 
 def _evaluate(parser: argparse.ArgumentParser) -> None:
     _compared(parser, required=False)
+    parser.add_argument("--images", metavar="DIR", help="Score descriptions of these, not a text.")
     _number(parser.add_argument, "--stride", "Tokens between windows (default: their length).")
     _number(parser.add_argument, "--num-samples", "Windows, spread evenly (default: all).")
 

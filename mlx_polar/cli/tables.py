@@ -21,6 +21,12 @@ def convert(report: dict, settings: dict) -> str:
             f"rounding to the same layout has KL {report['rtn_kl']:.4f} ± "
             f"{report['rtn_kl_error']:.4f}."
         )
+    if report["image_kl"] is not None:
+        lines.append(
+            f"On held-back images: KL {report['image_kl']:.4f} ± {report['image_kl_error']:.4f}, "
+            f"and plain rounding's {report['image_rtn_kl']:.4f} ± "
+            f"{report['image_rtn_kl_error']:.4f}."
+        )
     return "\n".join(lines)
 
 
@@ -40,10 +46,12 @@ def evaluate(rows: list[dict], settings: dict) -> str:
                 f"{r['kl_p99']:.3f}",
                 f"{r['top1']:.1%}",
             ]
+    parts = f"{first['windows']:,} descriptions"
+    if first["stride"]:
+        parts = f"{first['windows']:,} windows of {first['sequence_length']:,}, stride {first['stride']:,}"
     return (
-        f"{table(header, cells)}\n\n{first['text']}: {first['tokens']:,} tokens in "
-        f"{first['windows']:,} windows of {first['sequence_length']:,}, "
-        f"stride {first['stride']:,}. ± is one standard error."
+        f"{table(header, cells)}\n\n{first['text']}: {first['tokens']:,} tokens in {parts}. "
+        "± is one standard error."
         + (f" KL is from {first['reference']}, in nats a token." if first["reference"] else "")
     )
 

@@ -14,6 +14,7 @@ from ..formats.format import Format
 from ..model.network import Network, check_finite
 from ..model.peaks import Overflow
 from ..model.rotation import Rotation
+from ..model.vision import ImageProbe, copies
 from ..model.wiring import Stage
 from ..options import Options
 from ..progress import log
@@ -30,10 +31,22 @@ class Job:
     choices: Choices
     ranks: Ranks
     work: Workspace
+    probe: ImageProbe | None
+    """If the model takes pictures."""
 
     @property
     def dtype(self) -> mx.Dtype:
         return self.choices.dtype
+
+    @property
+    def sampling_dtype(self) -> mx.Dtype:
+        """The source's, unless that overflows."""
+        return mx.bfloat16 if self.source.dtype == mx.float16 != self.dtype else self.source.dtype
+
+    @property
+    def last_names(self) -> list[str]:
+        """The tensors of the last part, apart from the head."""
+        return [*sorted(self.source.meta.tower_layers), *self.source.meta.outer_tensors]
 
     def network(self, rotation: Rotation | None) -> Network:
         """A new network of the model to be quantized."""
@@ -44,7 +57,7 @@ class Job:
         if self.options.dtype or self.ranks.size > 1:
             raise overflow
         log.info(f"{overflow.reason}, so the output is bfloat16")
-        choices = Choices(self.source.meta, self.options, self.format, mx.bfloat16)
+        choices = Choices(self.source.meta, self.options, self.format, mx.bfloat16, {})
         return replace(self, choices=choices, work=self.work.within("bfloat16"))
 
     @property
@@ -85,6 +98,10 @@ class Job:
             tensors[name] = tensors[name].astype(network.stored_dtype(name, self.dtype))
         for path, quantized in layers.items():
             tensors |= {f"{path}.{key}": x for key, x in self.format.tensors(quantized).items()}
+        for path, twin in copies(network.model).items():
+            tensors |= {
+                twin + k[len(path) :]: x for k, x in tensors.items() if k.startswith(f"{path}.")
+            }
         mx.eval(tensors)
         floats = {name: x for name, x in tensors.items() if mx.issubdtype(x.dtype, mx.floating)}
         check_finite(floats, f" as {self.dtype}. The source is damaged, or needs --dtype bfloat16")

@@ -3,16 +3,16 @@
 import functools
 from pathlib import Path
 
-import mlx.core as mx
-
 from ..calibration.plan import Plan
 from ..checkpoint import workspace, writer
 from ..checkpoint.card import write_card
 from ..checkpoint.files import copy_files
 from ..model.rotation import Rotation
+from ..model.vision import copies
 from ..progress import gigabytes, log
-from .check import FIGURES, check
+from .check import FIGURES, IMAGE_FIGURES, check
 from .job import Job
+from .samples import Samples
 
 
 def describe(job: Job, plan: Plan, rotation: Rotation | None) -> dict:
@@ -21,7 +21,9 @@ def describe(job: Job, plan: Plan, rotation: Rotation | None) -> dict:
     layers |= {
         p: {key: k.layout[key] for key in ("bits", "group_size")} for p, k in plan.kept.items()
     }
-    unquantized = [path for path in network.layers if layers and path not in layers]
+    unquantized = (
+        sorted(network.layers.keys() - layers.keys() - network.tower_layers) if layers else []
+    )
     if unquantized:
         log.info(f"Left unquantized, by their width or the model's wish: {', '.join(unquantized)}")
     if job.options.sized:
@@ -32,19 +34,20 @@ def describe(job: Job, plan: Plan, rotation: Rotation | None) -> dict:
         "layers": dict(sorted(layers.items())),
         "unquantized": unquantized,
         "ignored": job.source.ignored,
+        "towers": job.source.towers,
         "rotated": rotation is not None,
-        **dict.fromkeys(("path", *FIGURES)),
+        **dict.fromkeys(("path", *FIGURES, *IMAGE_FIGURES)),
     }
 
 
 def write(
-    job: Job, plan: Plan, rotation: Rotation | None, held_back: mx.array | None, streams: list
+    job: Job, plan: Plan, rotation: Rotation | None, samples: Samples | None, streams: list
 ) -> dict:
     """Assemble the stored parts, check the result, and make it the output. One rank does."""
     report = describe(job, plan, rotation) | {"calibrated": bool(streams)}
     if job.ranks.rank == 0:
         folder = assemble(job, plan, rotation)
-        report |= check(job, folder, plan, held_back, streams)
+        report |= check(job, folder, plan, samples, streams)
         write_card(folder, job.source.name, job.options, job.format, report)
         workspace.publish(folder, job.out)
     return report
@@ -53,7 +56,12 @@ def write(
 def assemble(job: Job, plan: Plan, rotation: Rotation | None) -> Path:
     folder, source = job.work.staging(), job.source
     writer.write_shards(folder, [job.work.file(part) for part in job.parts], source.meta.size)
-    describe = functools.partial(job.format.describe, folder, grids=plan.grids, kept=plan.kept)
+    twins = copies(source.meta.model)
+    grids = {
+        **plan.grids,
+        **{twins[path]: plan.grids[path] for path in twins if path in plan.grids},
+    }
+    describe = functools.partial(job.format.describe, folder, grids=grids, kept=plan.kept)
     writer.write_config(folder, source, job.dtype, describe)
     copy_files(folder, source)
     changes = rotation.changes if rotation else ()

@@ -24,7 +24,7 @@ def round_plainly(job: Job, plan: Plan) -> None:
     """Round without calibration, a tensor at a time."""
     network = job.source.network()
     blocks = [network.tensors_in(block) for block in network.blocks]
-    parts = [network.outer_layers, *blocks, network.outer_tensors]
+    parts = [network.outer_layers, *blocks, job.last_names]
     # MLX picks codes before it rounds their scale, which at 8 bits can move a weight half a step.
     exact = job.format.stock and job.options.bits == 8
     done = job.finished(job.parts)
@@ -95,6 +95,10 @@ class Calibration:
             outputs = job.work.load(f"outputs{index}") if measured else {}
             solver = dataclasses.replace(calibrator.solver, output_hessians=outputs)
             solved = dataclasses.replace(calibrator, drifted=drifted, solver=solver).block(index)
+            for path in job.choices.towers.keys() & names:
+                solved[path] = by_runs(
+                    network.layers[path], grid := self.plan.grids[path], grid.round_alone
+                )
             job.store(index + 1, network, names, solved, self.survey.stages[index])
 
         progress = Progress(f"Quantizing {depth} blocks", depth + 1 - done)
@@ -111,7 +115,7 @@ class Calibration:
             for path in self.survey.last:
                 log.info("Quantizing the head")
                 network.load(path)
-            quantize(depth, [*self.survey.last, *network.outer_tensors])
+            quantize(depth, [*self.survey.last, *job.last_names])
         return [stream.hidden(depth - 1, HELD_BACK) for stream in (clean, drifted)]
 
     def _resumable(self) -> bool:
@@ -125,13 +129,14 @@ class Calibration:
     def _calibrator(self, rotation: Rotation | None) -> Calibrator:
         job, tokens = self.job, self.samples.calibration
         network, method = job.network(rotation), job.options.algorithm
-        own = dict(job.ranks.share(list(enumerate(batches(tokens, BATCH_TOKENS)))))
+        every = [*batches(tokens, BATCH_TOKENS), *self.samples.prompts]
+        own = dict(job.ranks.share(list(enumerate(every))))
 
         def stream(name: str) -> Stream:
-            every = (own if name in method.streams else {}) | {
+            chosen = (own if name in method.streams else {}) | {
                 HELD_BACK: self.samples.held_back[:1]
             }
-            return Stream(job.work.within(name), network, self.survey, every)
+            return Stream(job.work.within(name), network, self.survey, chosen)
 
         # A token counts as new unless it repeats another together with the three before it.
         windows = np.lib.stride_tricks.sliding_window_view(np.array(tokens).ravel(), 4)

@@ -2,19 +2,19 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 
 import mlx.core as mx
-import mlx_lm
-import transformers
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from .. import __version__, blas, machine
+from .. import blas, machine
+from ..calibration import pictures
 from ..calibration.corpus import Corpus
 from ..calibration.plan import Choices
 from ..calibration.ranks import Ranks
-from ..checkpoint import download, hub, source
+from ..checkpoint import download, draft_head, hub, source
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.loader import warn_ignored
 from ..checkpoint.workspace import check_disk, check_output, scratch_workspace, workspace
@@ -24,37 +24,42 @@ from ..formats import FORMATS, Format
 from ..model.peaks import SAFE, Overflow, forward_peak
 from ..options import Options
 from ..progress import log
-from . import forecast
+from . import forecast, towers
 from .job import Job
-from .samples import Samples, from_corpus, vocabulary_tokens
+from .samples import Given, from_corpus, vocabulary_tokens
 
 
 @contextlib.contextmanager
-def start(
-    model: str | Path, mlx_path: str | Path, options: Options
-) -> Iterator[tuple[Job, Samples | None]]:
-    """The job in its workspace, and the samples of the user's text if there is one."""
+def start(model: str | Path, mlx_path: str | Path, options: Options) -> Iterator[tuple[Job, Given]]:
+    """The job in its workspace, and the user's calibration data."""
     format = FORMATS[options.format or options.algorithm.format]
     options, out = format.check(options), check_output(mlx_path)
-    corpus = Corpus(options.calibration, "train") if options.calibration else None
+    data = options.calibration
+    corpus = Corpus(data, "train") if data and not pictures.image_files(data) else None
     checkpoint, options = _open_source(model, out, options, format)
-    samples = from_corpus(corpus, checkpoint, options) if corpus else None
+    if data and not corpus and not checkpoint.towers:
+        raise PolarError(f"{data} holds only images, and the output takes none.")
+    given = Given(
+        from_corpus(corpus, checkpoint, options) if corpus else None,
+        pictures.read(data, options.seed) if data and checkpoint.towers else [],
+    )
     with machine.working(2**28):
         dtype, ranks = _output_dtype(checkpoint, options), Ranks()
-        choices = Choices(checkpoint.meta, options, format, dtype)
+        probe = towers.probe(checkpoint) if options.calibrated else None
+        sized = (
+            towers.tower_grids(checkpoint, probe, format, dtype) if probe and options.sized else {}
+        )
+        choices = Choices(checkpoint.meta, options, format, dtype, sized)
         forecast.check(
             forecast.forecast(checkpoint, options, choices.expected_bytes()), options, out
         )
         # Work is resumed only if everything that decides the result is the same.
-        text = samples and [samples.calibration.tolist(), samples.held_back.tolist()]
-        settings = dataclasses.asdict(options) | {"calibration": text, "upload_repo": None}
-        versions = [library.__version__ for library in (mx, mlx_lm, transformers)]
-        identity = [__version__, *versions, machine.chip(), ranks.size, settings]
-        identity.append(checkpoint.identity)
+        settings = dataclasses.asdict(options) | {"calibration": given.digest, "upload_repo": None}
+        identity = [checkpoint.identity, ranks.size, settings]
         with (
             scratch_workspace() if options.dry_run else workspace(out, identity, ranks.rank) as work
         ):
-            yield Job(checkpoint, options, format, out, choices, ranks, work), samples
+            yield Job(checkpoint, options, format, out, choices, ranks, work, probe), given
 
 
 def _open_source(
@@ -77,18 +82,41 @@ def _open_source(
         # The least that the output can take, twice over while it is assembled.
         check_disk(out, size / 8, "put --mlx-path on another disk")
 
-    checkpoint = Checkpoint(model, options.revision, options.trust_remote_code)
+    checkpoint = _open_whole(model, options, format)
     read_changes(checkpoint.folder)
     warn_ignored(checkpoint.name, checkpoint.ignored)
     for flag in options.idle():
         log.warning(f"{flag} has no effect with --method {options.method}.")
     if options.revision and Path(model).expanduser().exists():
         log.warning("--revision has no effect with a folder.")
-    if "vision_config" in config and not checkpoint.has_tower:
-        log.info("The source also takes images. The output is its text model alone.")
+    if options.mtp:
+        draft_head.check(checkpoint.folder, out)
+    elif source.has_draft_head(checkpoint.folder, config):
+        log.info("The source's MTP draft head is dropped. --mtp keeps it.")
     if options.calibrated and not blas.FAST and mx.default_device() == mx.cpu:
         log.warning(blas.ADVICE)
     return checkpoint, options
+
+
+def _open_whole(model: str | Path, options: Options, format: Format) -> Checkpoint:
+    """With its towers, unless they are not wanted or mlx-vlm cannot read them."""
+    open_source = functools.partial(Checkpoint, model, options.revision, options.trust_remote_code)
+    checkpoint = open_source()
+    reason = "--text-only" if options.text_only else format.model_file and f"--format {format.name}"
+    if checkpoint.towers and reason:
+        raise PolarError(f"Only mlx-vlm has this type of model, so it cannot take {reason}.")
+    if checkpoint.has_tower and not checkpoint.towers:
+        try:
+            if not reason:
+                return open_source(towers=True)
+            log.info(
+                f"The source also takes images. With {reason} the output is its text model alone."
+            )
+        except PolarError as error:
+            log.warning(
+                f"mlx-vlm cannot read the source, so the output is its text model alone. {error}"
+            )
+    return checkpoint
 
 
 def _output_dtype(checkpoint: Checkpoint, options: Options) -> mx.Dtype:

@@ -11,7 +11,7 @@ from ..model.rotation import Rotation
 from ..model.scoring import score
 from ..model.survey import Survey
 from ..progress import log
-from . import output
+from . import output, towers
 from .job import Job
 from .passes import Calibration
 from .samples import Samples
@@ -26,7 +26,9 @@ _BITS, _TRIAL_SAMPLES = 4, 8
 def choose_rotation(job: Job, survey: Survey, samples: Samples) -> Rotation | None:
     """The survey's rotation, if it keeps the model's function and does no harm."""
     options, found = job.options, survey.rotation
-    if not found or job.choices.kept or not options.rotate or not options.algorithm.gptq:
+    if not found or job.choices.kept or options.keeps_hidden_states or not options.algorithm.gptq:
+        return None
+    if not (found := towers.with_towers(job, found)):
         return None
     if not job.finished(["rotation"]):
         job.work.save("rotation", {"chosen": mx.array(_helps(job, survey, found, samples))})
@@ -35,7 +37,7 @@ def choose_rotation(job: Job, survey: Survey, samples: Samples) -> Rotation | No
 
 def _helps(job: Job, survey: Survey, rotation: Rotation, samples: Samples) -> bool:
     [grid] = FORMATS["affine"].grids(32, [_BITS], 32, mx.float32)
-    grids = dict.fromkeys(job.choices.grids, grid)
+    grids = dict.fromkeys(job.choices.grids.keys() - job.choices.towers.keys(), grid)
     models = [
         lambda: job.network(rotation),
         lambda: job.network(rotation).rounded(grids),
@@ -61,7 +63,7 @@ def _helps(job: Job, survey: Survey, rotation: Rotation, samples: Samples) -> bo
 def _trial(job: Job, survey: Survey, rotation: Rotation | None, samples: Samples) -> float:
     """The KL of a whole calibration on a few samples."""
     options = dataclasses.replace(job.options, target_bpw=None, max_size=None, effort="normal")
-    choices = Choices(job.source.meta, options, job.format, job.dtype)
+    choices = Choices(job.source.meta, options, job.format, job.dtype, {})
     job = dataclasses.replace(job, options=options, choices=choices, work=job.work.within("trial"))
     few = Samples(samples.calibration[:_TRIAL_SAMPLES], samples.held_back)
     job.work.remove("*")

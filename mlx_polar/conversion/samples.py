@@ -1,6 +1,9 @@
 """The calibration data: the user's text, or the model's own."""
 
-from dataclasses import dataclass
+import hashlib
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import numpy as np
@@ -8,19 +11,51 @@ import numpy as np
 from ..calibration import sampler
 from ..calibration.corpus import Corpus
 from ..calibration.openings import CODE, PROSE
+from ..calibration.pictures import Picture
 from ..calibration.tokens import encode, leading_tokens, with_start
 from ..checkpoint.checkpoint import Checkpoint
+from ..model.vision import Prompt
 from ..options import Options
 from ..progress import log
+from . import towers
 from .job import Job
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Tokens (count, length)."""
+    """Tokens (count, length), and encoded prompts with images."""
 
     calibration: mx.array
     held_back: mx.array
+    prompts: Sequence[Prompt] = ()
+    held_back_prompts: Sequence[Prompt] = ()
+
+
+@dataclass(frozen=True)
+class Given:
+    """What `--calibration` holds."""
+
+    text: Samples | None
+    pictures: Sequence[Picture]
+
+    @property
+    def digest(self) -> str:
+        text = self.text and [self.text.calibration.tolist(), self.text.held_back.tolist()]
+        images = [
+            zlib.crc32(image.tobytes()) for picture in self.pictures for image in picture.images
+        ]
+        chats = [(picture.turns, picture.answer) for picture in self.pictures]
+        return hashlib.sha256(repr([text, images, chats]).encode()).hexdigest()
+
+
+def calibration_data(job: Job, given: Given) -> Samples:
+    """The model writes whatever the user did not give."""
+    samples = given.text or _from_model(job)
+    if not job.probe:
+        return samples
+    prompts = towers.prompts(job, given.pictures, samples.calibration.size)
+    held_back, rest = prompts[: towers.HELD_BACK], prompts[towers.HELD_BACK :]
+    return replace(samples, prompts=rest, held_back_prompts=held_back)
 
 
 def probe_tokens(source: Checkpoint) -> mx.array:
@@ -51,13 +86,14 @@ def from_corpus(corpus: Corpus, source: Checkpoint, options: Options) -> Samples
     return Samples(mx.array(rows[:-spare]), mx.array(rows[-spare:]))
 
 
-def from_model(job: Job) -> Samples:
+def _from_model(job: Job) -> Samples:
     options, ranks = job.options, job.ranks
     wanted = options.sample_count + held_back_count(options.sample_count)
     if not job.finished(["tokens"]):
         shape = (-(-wanted // ranks.size), options.sequence_length)
-        dtype = mx.bfloat16 if job.source.dtype == mx.float16 != job.dtype else job.source.dtype
-        rows = sampler.write(job.source, shape, options.seed * ranks.size + ranks.rank, dtype)
+        rows = sampler.write(
+            job.source, shape, options.seed * ranks.size + ranks.rank, job.sampling_dtype
+        )
         job.work.save("tokens", {"tokens": ranks.gather(mx.array(rows)).reshape(-1, shape[1])})
     tokens = job.work.load("tokens")["tokens"]
     mx.eval(tokens)

@@ -17,6 +17,7 @@ from mlx.utils import tree_map
 from ..quant.chunks import Tensors
 from .intercept import Handler, intercept, replaced
 from .network import Network, arrays_in
+from .vision import Prompt
 
 Run = Callable[[], Any]
 """Builds the lazy graph of one block on one batch, and returns the block's output."""
@@ -26,7 +27,7 @@ Run = Callable[[], Any]
 class BlockInputs:
     """What the model has computed for one batch before some block."""
 
-    tokens: mx.array
+    tokens: mx.array | Prompt
     entry: Tensors
     """The outputs of the layers ahead of the first block: the embeddings."""
     output: Callable[[int], Any]
@@ -37,7 +38,7 @@ class _Stop(Exception):
     pass
 
 
-def enter(network: Network, tokens: mx.array) -> Tensors:
+def enter(network: Network, tokens: mx.array | Prompt) -> Tensors:
     """Compute `BlockInputs.entry`."""
     entry: Tensors = {}
 
@@ -98,7 +99,7 @@ def _numbered(network: Network, handler: Callable) -> list[tuple[Any, Handler]]:
     ]
 
 
-def _call(network: Network, tokens: mx.array, handlers: list[tuple[Any, Handler]]) -> Any:
+def _call(network: Network, tokens: mx.array | Prompt, handlers: list[tuple[Any, Handler]]) -> Any:
     try:
         with intercept(handlers), replaced(network.kernels):
             return network.model(tokens)

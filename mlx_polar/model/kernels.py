@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import activations, gated_delta
+from mlx_lm.models import gated_delta
 
 from . import recurrence
 
@@ -74,22 +74,31 @@ def _(primals: Any, cotangent: mx.array, output: mx.array) -> tuple[mx.array, mx
 def attention(
     q: mx.array, k: mx.array, v: mx.array, *, scale: float, mask: Any = None, **extra: Any
 ) -> mx.array:
-    """Causal attention a tile of queries at a time, which also skips most masked scores."""
+    """Attention a tile of queries at a time, which also skips most scores that are masked."""
     batch, heads, length, _ = q.shape
-    causal = isinstance(mask, str) or (mask is None and length == 1)
-    if not causal or extra.get("sinks") is not None or k.shape[0] != batch:
+    unusual = isinstance(mask, mx.array) or extra.get("sinks") is not None
+    if unusual or k.shape[0] != batch or not length:
         return _stock_attention(q, k, v, scale=scale, mask=mask, **extra)
     repeats, past = heads // k.shape[1], k.shape[2] - length
     tiles = []
     for start in range(0, length, _TILE):
         stop = min(start + _TILE, length)
+        seen = past + stop if mask else k.shape[2]
         queries = (q[:, :, start:stop] * scale).reshape(batch, k.shape[1], -1, q.shape[-1])
-        ahead = mx.arange(past + stop) > mx.arange(past + start, past + stop)[:, None]
-        bias = mx.tile(ahead.astype(q.dtype) * -1e30, (repeats, 1))
-        terms, _ = softmax_terms(queries @ k[:, :, : past + stop].swapaxes(-1, -2) + bias)
-        mixed = terms @ v[:, :, : past + stop] / terms.sum(-1, keepdims=True)
+        scores = queries @ k[:, :, :seen].swapaxes(-1, -2)
+        if mask:
+            ahead = mx.arange(seen) > mx.arange(past + start, seen)[:, None]
+            scores = scores + mx.tile(ahead.astype(q.dtype) * -1e30, (repeats, 1))
+        terms, _ = softmax_terms(scores)
+        mixed = terms @ v[:, :, :seen] / terms.sum(-1, keepdims=True)
         tiles.append(mixed.reshape(batch, heads, stop - start, -1))
     return mx.concatenate(tiles, axis=2)
+
+
+def _is_stock(function: Any) -> bool:
+    """Whether it is the SwiGLU of mlx-lm or of mlx-vlm."""
+    homes = (sys.modules.get(f"{library}.models.activations") for library in ("mlx_lm", "mlx_vlm"))
+    return any(function is home.swiglu for home in homes if home)
 
 
 def substitutes(model: nn.Module) -> list[tuple[Any, str, Any]]:
@@ -97,7 +106,7 @@ def substitutes(model: nn.Module) -> list[tuple[Any, str, Any]]:
     found: list[tuple[Any, str, Any]] = [(gated_delta, "gated_delta_ops", recurrence.by_chunks)]
     if _slow_exp():
         homes = {inspect.getmodule(cls) for m in model.modules() for cls in type(m).__mro__}
-        users = [home for home in homes if getattr(home, "swiglu", None) is activations.swiglu]
+        users = [home for home in homes if _is_stock(getattr(home, "swiglu", None))]
         found += [(mx.fast, "scaled_dot_product_attention", attention)]
         found += [(home, "swiglu", swiglu) for home in users]
     return found

@@ -14,8 +14,9 @@ from ..errors import PolarError
 from ..quant.chunks import ALL, Reader, Tensors, join, remembered, runs
 from . import experts
 
+# By module and name, as mlx-vlm has its own copies of mlx-lm's layers.
 _KINDS = {
-    stored: kinds[0]
+    (stored.__module__.rpartition(".")[2], stored.__name__): kinds[0]
     for kinds in [
         (nn.Linear, nn.QuantizedLinear),
         (nn.Embedding, nn.QuantizedEmbedding),
@@ -45,9 +46,11 @@ class Kept:
     tensors: Tensors
 
 
-def is_layer(module: nn.Module) -> bool:
-    """A subclass of a stock layer may compute something else, so only the exact classes count."""
-    return type(module) in _KINDS or isinstance(module, PackedLayer)
+def kind_of(module: nn.Module) -> type | None:
+    """The float layer that a module is. A subclass may compute something else, so it is none."""
+    if isinstance(module, PackedLayer):
+        return module.kind
+    return _KINDS.get((type(module).__module__.rpartition(".")[2], type(module).__name__))
 
 
 class Layer(nn.Module):
@@ -55,7 +58,7 @@ class Layer(nn.Module):
 
     def __init__(self, stored: nn.Module):
         super().__init__()
-        self.kind = _KINDS.get(type(stored)) or stored.kind
+        self.kind: Any = kind_of(stored)
         self.read: Reader = stored.read if isinstance(stored, PackedLayer) else _reader(stored)
         self._stored: Callable[[], Any] | None = stored.parameters
         self.shape: tuple[int, ...] = self.read(ALL).shape

@@ -16,7 +16,8 @@ from ..quant.chunks import Reader, Tensors, runs
 from ..quant.grids.grid import Grid
 from .intercept import intercept, replaced
 from .kernels import substitutes
-from .layers import Layer, is_layer
+from .layers import Layer, kind_of
+from .vision import Prompt, towers
 
 PASS_TOKENS = 8192
 """Tokens in one `forward`, which reads every weight from disk."""
@@ -34,9 +35,12 @@ class Network:
         """`own_floats` are the endings of tensors whose dtype is not the model's."""
         self.model = model
         self.name = getattr(model, "model_type", type(model).__module__.rpartition(".")[2])
-        stored = {path: m for path, m in model.named_modules() if is_layer(m)}
+        stored = {path: m for path, m in model.named_modules() if kind_of(m)}
+        seeing = {p for p in stored if p.split(".")[0] in towers(model)}
+        self.tower_layers = {path for path in seeing if kind_of(stored[path]) is nn.Linear}
+        stored = {p: m for p, m in stored.items() if p in self.tower_layers or p not in seeing}
         rule = getattr(model, "quant_predicate", None) or (lambda path, module: True)
-        self.rules = {path: rule(path, module) for path, module in stored.items()}
+        self.rules = {path: path not in seeing and rule(path, m) for path, m in stored.items()}
         """What the model wants for each layer: True, False, or its own bits and group size."""
         self.dtypes = {name: p.dtype for name, p in tree_flatten(model.parameters())}
         """As stored."""
@@ -55,9 +59,10 @@ class Network:
         paths = {id(module): path for path, module in self.modules.items()}
         self.blocks = [paths[id(block)] for block in model.layers]
         prefixes = tuple(f"{block}." for block in self.blocks)
-        self.outer_layers = [path for path in self.layers if not path.startswith(prefixes)]
+        self.outer_layers = [p for p in self.layers if not (p.startswith(prefixes) or p in seeing)]
+        """The embeddings, the head, and whatever else the language model has outside its blocks."""
         self.outer_tensors = [name for name in self.parameters() if not name.startswith(prefixes)]
-        """The tensors outside the blocks, apart from the weights of the `outer` layers."""
+        """The tensors outside the blocks, apart from the layers' weights."""
         self.kernels = substitutes(model)
 
     @functools.cached_property
@@ -174,13 +179,13 @@ class Network:
             raise PolarError(f"The tokenizer gives id {top}, but the model has only {rows} tokens.")
 
     def forward(
-        self, tokens: mx.array, on_block: OnBlock | None = None, cached: bool = True
+        self, tokens: mx.array | Prompt, on_block: OnBlock | None = None, cached: bool = True
     ) -> mx.array:
         """The model's own pass, tokens (batch, length) to the head's input (batch, length, n).
 
         It releases every weight but the head's. It has a cache only if the model may need one.
         """
-        self.check_tokens(tokens)
+        self.check_tokens(tokens.tokens if isinstance(tokens, Prompt) else tokens)
         ahead, hidden = self.route[::-1], []
 
         def visit(path: str, call: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -203,6 +208,15 @@ class Network:
             self.model(tokens, cache=cache)
         mx.eval(hidden)
         return hidden[0]
+
+    def encode(self, prompt: Prompt) -> Prompt:
+        """Run the towers on a prompt's images."""
+        for name in towers(self.model):
+            mx.eval(self.parameters(name))
+        for path in self.tower_layers:
+            self.layers[path].load(remember=False)
+        with replaced(self.kernels):
+            return self.model.encode(prompt)
 
     def finish(self, raw: mx.array) -> mx.array:
         """What the model does to its head's output (tokens, vocabulary): a scale or a cap."""

@@ -19,6 +19,7 @@ from ..quant.basis import Basis, Change
 from ..quant.chunks import runs
 from .layers import Layer
 from .network import Network
+from .vision import VisionLanguage
 from .wiring import Call, agree
 
 KEPT_CHANNELS = {True: 8, False: 24}
@@ -49,6 +50,8 @@ class Rotation:
         network.update({f"{path}.weight": weight for path, weight in self.norms.items()})
         for path in self.writers:
             network.layers[path].change_outputs(self._stream)
+        if isinstance(network.model, VisionLanguage):
+            network.model.change_features(self._stream)
         return network
 
     def then(self, change: Change) -> "Rotation":

@@ -17,6 +17,7 @@ from .kernels import softmax_terms
 from .layers import Layer
 from .network import PASS_TOKENS, Network, batches
 from .peaks import FLOAT16_MAX, forward_peak
+from .vision import Prompt
 
 Opener = Callable[[], Network]
 LOGITS = 2**25
@@ -82,8 +83,7 @@ def score(
                 _score_together(held, truth, targets)
                 held.clear()
         del truth
-    columns = (np.array(mx.concatenate(results, axis=1), np.float64) for results in found)
-    return [Scores(c[0], c[1], c[2], c[3], peak) for c, peak in zip(columns, peaks, strict=True)]
+    return [_scores(*pair) for pair in zip(found, peaks, strict=True)]
 
 
 def standard_error(values: np.ndarray, counts: np.ndarray) -> float:
@@ -151,3 +151,25 @@ def _compare(p: _Prediction | None, q: _Prediction, targets: mx.array) -> mx.arr
         raise PolarError(f"The models have different vocabularies, of {sizes} tokens.")
     kl = (p.terms * (p.logits - q.logits)).sum(-1) / p.total - p.log_total + q.log_total
     return mx.stack([loss, kl, p.best == q.best, float(np.log(p.logits.shape[-1])) - p.entropy])
+
+
+def score_answers(
+    models: Sequence[Opener], reference: Opener | None, prompts: Sequence[Prompt]
+) -> list[Scores]:
+    """Score the answers to prompts with images, which each model encodes with its own towers."""
+    found: list[list[mx.array]] = [[] for _ in models]
+    for prompt in prompts:
+
+        def run(open_network: Opener) -> tuple[Network, mx.array]:
+            network = open_network()
+            return network, network.forward(network.encode(prompt))[0, prompt.answer - 1 : -1]
+
+        truth = run(reference) if reference else None
+        for results, model in zip(found, models, strict=True):
+            _score_together([(results, *run(model))], truth, prompt.tokens[0, prompt.answer :])
+    return [_scores(results, 0) for results in found]
+
+
+def _scores(results: list[mx.array], peak: float) -> Scores:
+    loss, kl, top1, blind_kl = np.array(mx.concatenate(results, axis=1), np.float64)
+    return Scores(loss, kl, top1, blind_kl, peak)

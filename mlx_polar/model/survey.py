@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -14,6 +14,7 @@ from .blocks import BlockInputs, enter, refill, run_block, stream_of
 from .intercept import intercept
 from .network import Network, arrays_in
 from .rotation import Roles, Rotation
+from .vision import towers
 from .wiring import Probe, Stage, agree
 
 
@@ -32,6 +33,10 @@ class Survey:
     def last(self) -> list[str]:
         """The layers that are quantized after the blocks."""
         return [path for stage in self.stages[-1] for path in stage.layers]
+
+    def without_last_fold(self) -> "Survey":
+        """The same, leaving the last norm's output as it is."""
+        return replace(self, stages=[*self.stages[:-1], [Stage(s.layers) for s in self.stages[-1]]])
 
     @property
     def width(self) -> int:
@@ -99,6 +104,7 @@ def _probe(
     # With the head as the identity, the rest of the model can be probed without its logits.
     inner = tuple(f"{path}." for path in network.blocks)
     rest = {p: m for p, m in network.modules.items() if p and not f"{p}.".startswith(inner)}
+    rest = {p: m for p, m in rest.items() if p.split(".")[0] not in towers(network.model)}
     rest = {p: m for p, m in rest.items() if p == head or p not in entered}
     with intercept([(network.layers[head], lambda call, x: x)]):
         run = functools.partial(run_block, network, len(network.blocks), inputs)
@@ -114,7 +120,7 @@ def _run_whole(open_network: Callable[[], Network], tokens: mx.array) -> tuple[l
     """Check every weight, and give each block's output and the head's input."""
     network = open_network()
     network.check_finite(network.outer_tensors)
-    for path in network.outer_layers:
+    for path in [*network.outer_layers, *network.tower_layers]:
         network.check_finite([path])
         network.release(path)
     network, outputs = open_network(), []

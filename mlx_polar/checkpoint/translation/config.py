@@ -43,7 +43,23 @@ def translate(config: dict) -> dict:
     text = _translate_text(config["text_config"], known)
     # Gemma's outer default would replace a resized vocabulary.
     size = {"vocab_size": text["vocab_size"]} if "vocab_size" in text else {}
-    return config | size | {"text_config": text}
+    config |= size | {"text_config": text}
+    return _for_mlx_vlm(config) if known else config
+
+
+def _for_mlx_vlm(config: dict) -> dict:
+    """mlx-vlm too expects some settings where transformers 4 had them."""
+    kind, tower, text = config["model_type"], config.get("vision_config"), config["text_config"]
+    if tower and kind.startswith("qwen") and tower.get("model_type") == f"{kind}_vision":
+        config = config | {"vision_config": tower | {"model_type": kind}}
+    if kind in ("qwen2_vl", "qwen2_5_vl"):
+        scaling = text["rope_scaling"] or {"type": "mrope"} | text.get("rope_parameters", {})
+        return text | {"rope_scaling": scaling} | config
+    if kind == "gemma3":
+        own = {"rope_global_base_freq": text["rope_theta"]}
+        own["mm_tokens_per_image"] = config.get("mm_tokens_per_image", 256)
+        return config | {"text_config": text | own}
+    return config
 
 
 def text_settings(config: dict) -> PreTrainedConfig | None:

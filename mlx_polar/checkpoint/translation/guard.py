@@ -39,8 +39,8 @@ def ignored_settings(model: nn.Module, config: dict, strict: bool) -> list[str]:
             ignored.append(f"{key} = {read[key]}")
     for wrong in (setting for setting in ignored if strict and isinstance(setting, _Replaced)):
         raise PolarError(
-            f"mlx-lm's {read['model_type']} cannot be given {wrong}, so it would compute "
-            "something else. If mlx-lm has a newer version, upgrade it."
+            f"MLX's {read['model_type']} cannot be given {wrong}, so it would compute "
+            "something else. If mlx-lm or mlx-vlm has a newer version, upgrade it."
         )
     return list(dict.fromkeys(map(str, ignored)))
 

@@ -18,12 +18,14 @@ from ...quant.chunks import Tensors
 
 Shapes = dict[str, tuple[int, ...]]
 
-_OUTER = r"(?:(?:model|language_model|transformer|backbone)\.)*"
+_OUTER = r"(?:(?:model|language_model|text_model|transformer|backbone)\.)*"
 HEAD = re.compile(_OUTER + r"(?:lm_head(?:\.linear)?|embed_out|output|head|ff_out)(?=\.q?weight)")
 EMBEDDING = re.compile(
     _OUTER + r"(?:embed_tokens|embed_in|wte|(?:word_|tok_|token_)?embeddings?)(?=\.weight)"
 )
 _TOWER = re.compile(r"(model\.)?\w*(vision|visual|audio|projector)\w*\.")
+_POOLER = re.compile(r"vision_tower\.vision_model\.head\.")
+"""SigLIP's, which no language model reads."""
 _BLOCK = re.compile(r"\.(\d+)\.")
 _EXPERT = re.compile(r".*\.experts\.(\d+)\.(\w+)\.weight")
 _PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
@@ -58,17 +60,21 @@ def translate(
 ) -> Tensors:
     """Lazily. `sanitize` is the model's own."""
     wanted = _shapes(model)
-    if not any(map(_TOWER.match, wanted)):
+    if not (sees := any(map(_TOWER.match, wanted))):
         weights = {name: w for name, w in weights.items() if not _TOWER.match(name)}
-    renames = _RENAMED.get(config["model_type"], {})
+    renames = {} if sees else _RENAMED.get(config["model_type"], {})
     if all(name.startswith("language_model.") for name in wanted):
         renames = renames | {
             r"^model\.language_model\.": "language_model.model.",
             r"^lm_head\.": "language_model.lm_head.",
         }
+    if any(name.startswith("vision_tower.vision_model.") for name in wanted):
+        # transformers 5 dropped this level of SigLIP and CLIP.
+        renames = {r"^(model\.)?vision_tower\.(?!vision_model)": r"\1vision_tower.vision_model."}
     for old, new in renames.items():
         weights = {re.sub(old, new, name): w for name, w in weights.items()}
     weights = sanitize(_split_fused_experts(weights, wanted, config["model_type"]))
+    weights = {n: w for n, w in weights.items() if n in wanted or not _POOLER.match(n)}
     wanted = _shapes(model)  # Gemma's `sanitize` removes a head that it does not find.
     weights = _match_head(_move_strays(_stack_experts(weights, wanted), wanted), wanted)
     return _add_zeros(_resplit_convolutions(weights, wanted), wanted, config)
