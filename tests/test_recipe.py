@@ -8,7 +8,7 @@ import tiny_models
 from support import QUICK, TOKENS, stock_logits
 
 import mlx_polar
-from mlx_polar.calibration import sequential, solver, statistics
+from mlx_polar.calibration import expert_statistics, sequential, solver
 from mlx_polar.checkpoint import writer
 from mlx_polar.checkpoint.checkpoint import Checkpoint
 from mlx_polar.conversion import passes
@@ -96,7 +96,7 @@ def test_lower_size_limits_change_nothing(model_type, settings, tmp_path, monkey
     limits = [
         (chunks, {"CHUNK": 2**13, "WHOLE": 2**13}),
         (solver, {"RUN": 2**14, "RUN_ROWS": 96}),
-        (statistics, {"EXPERT_HESSIANS": 2**14}),
+        (expert_statistics, {"EXPERT_HESSIANS": 2**14}),
         (sequential, {"KEPT_BYTES": 0, "PASS_TOKENS": 128}),
         (passes, {"BATCH_TOKENS": 192}),
         (scoring, {"LOGITS": 2**13, "PASS_TOKENS": 64, "_HELD_WEIGHTS": 0}),

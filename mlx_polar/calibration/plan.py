@@ -18,6 +18,8 @@ from ..options import BITS, Options
 from ..progress import gigabytes
 from ..quant.grids.grid import Grid
 
+_NEGLIGIBLE = 0.005
+"""A layer of up to this share of a block."""
 _MLP = re.compile(r"mlp|feed_?forward|ffn|moe|expert")
 _OUTPUT = re.compile(r"\.(down_proj|o_proj|out_proj|c_proj|w2|wo|fc2|dense|dense_4h_to_h)$")
 
@@ -46,6 +48,8 @@ class Choices:
         self.network, self.options, self.format, self.dtype = network, options, format, dtype
         self.grids: dict[str, list[Grid]] = {}
         self.kept: dict[str, Kept] = {}
+        self.wished = 0
+        """The bits that the model's own wishes add to `--bits`."""
         pins, vocabulary = _pins(network, options), _vocabulary_layers(network)
         usual = options.group_size or options.algorithm.group_size or format.group_size
         for path, layer in network.layers.items():
@@ -55,6 +59,12 @@ class Choices:
             if width % 32 or not (rule or path in pins) or path in network.tower_layers:
                 continue
             own = rule if isinstance(rule, dict) else {}
+            if options.sized and layer.size > _NEGLIGIBLE * network.size / len(network.blocks):
+                own = {}  # Measurement outranks the model's wish, but for routers and their like.
+            elif own and not options.sized and path not in pins:
+                self.wished += layer.size * (
+                    own.get("bits", options.uniform_bits) - options.uniform_bits
+                )
             bits = pins.get(path) or own.get("bits") or (path in vocabulary and options.embed_bits)
             if not bits and options.recipe:
                 bits = _mixed_bits(path, network, vocabulary)

@@ -11,6 +11,7 @@ from ..model.peaks import SAFE, Overflow, Peaks
 from ..model.scoring import relative_error
 from ..model.wiring import Stage
 from ..quant.quantized import Quantized, by_runs
+from .expert_statistics import expert_statistics
 from .solver import Solver
 from .statistics import Observer, Statistics
 from .streams import Stream
@@ -74,11 +75,15 @@ class Calibrator:
 
     def _stage(self, solver: Solver, observer: Observer, stage: Stage, paths: list[str]) -> dict:
         fold = stage.fold if len(paths) == len(stage.layers) else None
+        routed = solver.network.layers[paths[0]].is_routed
         if self.method.gptq:
-            return solver.gptq(paths, fold, observer.statistics(stage))
+            runs = (
+                expert_statistics(observer, stage) if routed else map(observer.statistics, [stage])
+            )
+            return solver.gptq(paths, fold, runs)
         # The papers scale only the layers that follow a norm, unless scales can be stored.
         scalable = solver.format.stores_scales or (fold and fold.offset is not None)
-        if not scalable or solver.network.layers[paths[0]].is_routed:
+        if not scalable or routed:
             return {path: self._alone(path) for path in paths}
         stream = getattr(observer, self.method.streams[0])
         return solver.search(paths, fold, *observer.inputs(stream, stage))

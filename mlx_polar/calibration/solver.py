@@ -9,6 +9,7 @@ import mlx.core as mx
 
 from ..formats.format import Format
 from ..model.folds import Fold
+from ..model.layers import Layer
 from ..model.network import Network
 from ..model.peaks import Peaks
 from ..quant import scales
@@ -33,8 +34,9 @@ class _Problem:
 
     target: Callable[[str, slice, slice], mx.array]
     hessian: mx.array
-    damping: float
+    damping: mx.array
     scales: mx.array | None
+    """(batch, n)"""
 
 
 @dataclass(frozen=True)
@@ -57,18 +59,24 @@ class Solver:
     ) -> dict[str, Quantized]:
         """Cancel the drift, scale the channels, and round with error feedback."""
         parts: list[Mapping[str, Tensors]] = []
+        chosen: list[mx.array] = []
         # Through `map`, statistics are freed once used: at 12,288 channels each is 0.6 GB.
         for problem in map(functools.partial(self._pose, paths, fold), statistics):
+            chosen += [] if problem.scales is None else [problem.scales]
             batch, n, _ = problem.hessian.shape
             rows = sum(self.network.layers[path].shape[-2] for path in paths)
             for run in runs((batch, max(rows, n), n), RUN // 2):
                 parts.append(self._round(paths, problem, run))
-        solved = {}
+        solved, s = {}, mx.concatenate(chosen) if chosen else None
+        if s is not None and (
+            self.format.stores_scales or not self.network.layers[paths[0]].is_routed
+        ):
+            s = s[0]
         for path in paths:
             tensors = join(part[path] for part in parts)
             if not self.network.layers[path].is_routed:
                 tensors = {name: x[0] for name, x in tensors.items()}
-            solved[path] = Quantized(self.grids[path], tensors, problem.scales)
+            solved[path] = Quantized(self.grids[path], tensors, s)
         return solved
 
     def search(
@@ -84,23 +92,27 @@ class Solver:
     def _pose(self, paths: list[str], fold: Fold | None, stats: Statistics) -> _Problem:
         layers, hessian, experts = self.network.layers, stats.hessian, stats.experts
         routed, n = layers[paths[0]].is_routed, hessian.shape[-1]
-        load = n / self.distinct_tokens  # Channels for each token.
-        damping = 0.1 if routed else 0.04 + 0.5 * load
+        load = n / (self.distinct_tokens * stats.share) + mx.zeros((len(hessian), 1))
+        damping = 0.04 + 0.5 * load  # `load` is the channels for each token.
         # A layer's input says much about its own drift, and little about the stream's.
-        factor = term = s = None
+        factor = term = None
         if stats.input_drift is not None:
-            factor = ridge(stats.input_drift, hessian, 0.02 + 2 * load)
+            own = hessian if stats.shared_hessian is None else stats.shared_hessian
+            factor = ridge(stats.input_drift, own, 0.02 + 2 * load[: len(own)])
+            factor = mx.broadcast_to(factor, hessian.shape)
         if stats.stream_drift is not None:
             term = ridge(stats.stream_drift, hessian, 0.4 + 12 * load)
-        if not routed:
-            weights = [layers[path] for path in paths]
+        if routed and self.format.stores_scales:
+            s = mx.ones((1, n))  # The format has one set for a whole stack.
+        else:
+            weights = (part for path in paths for part in _runs_of(layers[path], experts))
             s = self._scales(
-                paths[0], fold, functools.partial(scales.balanced, hessian[0], weights, damping)
+                paths[0], fold, functools.partial(scales.balanced, hessian, weights, damping)
             )
         if s is not None:
             # Random signs make the grid's Hadamard transform a randomized one.
-            s = s * signs(n) if self.format.stores_scales else s
-            hessian = hessian / s / s[:, None]
+            s = mx.broadcast_to(s * signs(n) if self.format.stores_scales else s, hessian.shape[:2])
+            hessian = hessian / s[:, None] / s[..., None]
             mx.eval(hessian)
 
         def target(path: str, batch: slice, rows: slice) -> mx.array:
@@ -108,7 +120,7 @@ class Solver:
             weight = layers[path].read(chosen)[:, rows] if routed else layers[path].read(rows)[None]
             weight = weight if factor is None else weight + weight @ factor[batch]
             weight = weight if term is None else weight + term[batch, rows]
-            return weight if s is None else weight * s
+            return weight if s is None else weight * s[batch, None]
 
         return _Problem(target, hessian, damping, s)
 
@@ -134,7 +146,9 @@ class Solver:
         for size in sorted({self.grids[path].group_size for path in paths}):
             members = [path for path in paths if self.grids[path].group_size == size]
             hessian = self.grids[members[0]].hessian(problem.hessian[batch])
-            solved |= self._round_layers(members, factorize(hessian, size, problem.damping), read)
+            solved |= self._round_layers(
+                members, factorize(hessian, size, problem.damping[batch]), read
+            )
         return solved
 
     def _round_layers(self, paths: list[str], factor: Factor, read: Callable) -> dict[str, Tensors]:
@@ -163,6 +177,13 @@ class Solver:
         trials = 7 if self.thorough else 3
         work = functools.partial(round_weight, factor=factor, grid=grid, trials=trials)
         return self.ranks.by_rows(work, grid.basis(weight))
+
+
+def _runs_of(layer: Layer, experts: slice) -> Iterator[mx.array]:
+    """A plain layer in runs of rows, or some experts whole: (batch, rows, n), lazily."""
+    if layer.is_routed:
+        return map(layer.read, [experts])
+    return (layer.read(rows)[None] for rows in runs(layer.shape))
 
 
 def _stacked(paths: list[str], heights: list[int], n: int, read: Callable) -> Iterator[mx.array]:

@@ -1,19 +1,17 @@
 """The Hessians of a stage's inputs on the clean and the drifted stream, summed batch by batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import mlx.core as mx
 
 from ..model.blocks import stream_of
-from ..model.experts import routed
 from ..model.wiring import Stage
-from ..quant.chunks import runs
 from .ranks import Ranks
 from .streams import Stream
 
-EXPERT_HESSIANS = 2**27
-"""Values gathered in one pass over the batches."""
+SINK = float(__import__("os").environ.get("SINK", 1))
+"""A window's first token is the attention sink, which all the others read. It counts this often."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,10 @@ class Statistics:
     """(x − x̂)ᵀx̂, (batch, n, n), for a stage that does not write to the stream."""
     stream_drift: mx.array | None = None
     """(y − ŷ)ᵀx̂, (batch, rows, n), for one that does: y is the stream after the write."""
+    shared_hessian: mx.array | None = None
+    """(1, n, n), in place of `hessian` for an `input_drift` that all experts share."""
+    share: mx.array | float = 1.0
+    """(batch, 1): how much of the calibration tokens each Hessian rests on."""
     experts: slice = field(default_factory=lambda: slice(0, 1))
 
 
@@ -53,16 +55,14 @@ class Observer:
             mx.eval(hessian, magnitude)
         return self.ranks.sum((hessian, magnitude))
 
-    def statistics(self, stage: Stage) -> Iterator[Statistics]:
-        """Those of a plain stage, or of each run of a stage's experts."""
-        if self.clean.network.layers[stage.layers[0]].is_routed:
-            return self._experts(stage)
-        return map(self._drift, [stage])
+    def later(self, stage: Stage) -> list[str]:
+        """The layers of the stages that are still to come."""
+        staged = [path for stage in self.clean.survey.stages[self.index] for path in stage.layers]
+        return staged[staged.index(stage.layers[-1]) + 1 :]
 
-    def _drift(self, stage: Stage) -> Statistics:
-        path, index = stage.layers[0], self.index
-        staged = [path for stage in self.clean.survey.stages[index] for path in stage.layers]
-        later = staged[staged.index(stage.layers[-1]) + 1 :]
+    def statistics(self, stage: Stage) -> Statistics:
+        """Those of a stage without experts."""
+        path, index, later = stage.layers[0], self.index, self.later(stage)
         rows, n = self.clean.network.layers[path].shape
         hessian, other = mx.zeros((n, n)), mx.zeros((rows if stage.gain else n, n))
         for batch in self.batches:
@@ -77,35 +77,13 @@ class Observer:
                 # The few tokens with huge activations must not dominate.
                 weight = mx.rsqrt(aim.square().mean(-1, keepdims=True) + 1e-12)
                 x, gap = x * weight, (aim - _rows(stream_of(after))) * (weight / stage.gain)
+            if SINK != 1 and len(x) % (length := seen[path][0].shape[-2]) == 0:
+                weight = mx.where(mx.arange(len(x)) % length == 0, SINK**0.5, 1)[:, None]
+                x, gap = x * weight, gap * weight
             hessian, other = mx.addmm(hessian, x.T, x), mx.addmm(other, gap.T, x)
             mx.eval(hessian, other)
         hessian, other = self.ranks.sum([hessian[None], other[None]])
         return Statistics(hessian, None, other) if stage.gain else Statistics(hessian, other)
-
-    def _experts(self, stage: Stage) -> Iterator[Statistics]:
-        """The Hessian of the drifted tokens routed to each expert.
-
-        Each also gets the mean of them all, worth n tokens, which decides where tokens are few.
-        """
-        path = stage.layers[0]
-        total, _, n = self.drifted.network.layers[path].shape
-        pooled, count = mx.zeros((n, n)), mx.array(0.0)
-        for run in runs((total, n, n), EXPERT_HESSIANS):
-            own = dict.fromkeys(range(run.start, run.stop), mx.zeros((n, n)))
-            for batch in self.batches:
-                groups, _ = routed(*self.drifted.run(self.index, batch, [path])[1][path][:2])
-                for expert in own.keys() & groups.keys():
-                    own[expert] = mx.addmm(own[expert], groups[expert].T, groups[expert])
-                if not run.start:
-                    x = mx.concatenate(list(groups.values()))
-                    pooled, count = mx.addmm(pooled, x.T, x), count + len(x)
-                mx.eval(own, pooled)
-            if not run.start:
-                pooled, count = self.ranks.sum([pooled, count])
-            hessians = self.ranks.sum(mx.stack(list(own.values()))) + pooled * (n / count)
-            del own
-            mx.eval(hessians)
-            yield Statistics(hessians, experts=run)
 
 
 def _rows(x: mx.array) -> mx.array:

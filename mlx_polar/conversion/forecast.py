@@ -9,9 +9,9 @@ from pathlib import Path
 import mlx.core as mx
 
 from ..calibration import sampler
+from ..calibration.expert_statistics import EXPERT_HESSIANS
 from ..calibration.sensitivity import TWO_SIDED_ROWS
 from ..calibration.sequential import KEPT_BYTES
-from ..calibration.statistics import EXPERT_HESSIANS
 from ..calibration.streams import BATCH_TOKENS
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.workspace import check_disk, work_root

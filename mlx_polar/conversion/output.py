@@ -26,6 +26,11 @@ def describe(job: Job, plan: Plan, rotation: Rotation | None) -> dict:
     )
     if unquantized:
         log.info(f"Left unquantized, by their width or the model's wish: {', '.join(unquantized)}")
+    if (extra := job.choices.wished / network.size) > 0.2:
+        log.warning(
+            f"mlx-lm asks more bits for some of this model's layers, which adds {extra:.1f} bits a "
+            "weight. --target-bpw or --max-size spends them by measurement instead."
+        )
     if job.options.sized:
         log.info(f"The plan takes {gigabytes(size)}")
     return {

@@ -21,15 +21,16 @@ class Fold:
     """A norm multiplies by `offset` + weight. None for a linear layer."""
 
     def pool(self, values: mx.array) -> mx.array:
-        """Average values (n,) over the channels that share a row, as query heads share values."""
-        return self.per_row(values)[self.rows]
+        """Average values (..., n) over the channels that share a row, as query heads share values."""
+        return self.per_row(values)[..., self.rows]
 
     def per_row(self, values: mx.array) -> mx.array:
-        """Values (n,) by channel to their mean by row (width,), and 1 for rows outside the fold."""
+        """Values (..., n) to their mean by row (..., width), and 1 for rows outside the fold."""
         order = mx.argsort(self.rows)
         sharing = (self.rows == self.rows[0]).sum().item()
-        result = mx.ones(self.width)
-        result[self.rows[order][::sharing]] = values[order].reshape(-1, sharing).mean(-1)
+        result = mx.ones((*values.shape[:-1], self.width))
+        means = mx.unflatten(values[..., order], -1, (-1, sharing)).mean(-1)
+        result[..., self.rows[order][::sharing]] = means
         return result
 
     def bounded(self, scales: mx.array, inputs: mx.array, outputs: mx.array) -> mx.array:
@@ -48,7 +49,7 @@ class Fold:
             return scales
         gain = tensors[f"{self.producer}.weight"] + self.offset
         stored = (gain / self.per_row(scales) - self.offset).astype(dtype).astype(mx.float32)
-        exact = (gain / (stored + self.offset))[self.rows]
+        exact = (gain / (stored + self.offset))[..., self.rows]
         # A gain at or near zero, or past the range of the type, stays as it is.
         return mx.where(mx.abs(exact / scales - 1) < 0.5, exact, 1.0)
 
@@ -58,5 +59,6 @@ class Fold:
         for name, offset in {"weight": self.offset or 0.0, "bias": 0.0}.items():
             if (key := f"{self.producer}.{name}") in tensors:
                 value = tensors[key].astype(mx.float32) + offset
-                changed[key] = ((value.T / divisor).T - offset).astype(tensors[key].dtype)
+                by = divisor[..., None] if name == "weight" and self.offset is None else divisor
+                changed[key] = (value / by - offset).astype(tensors[key].dtype)
         return changed

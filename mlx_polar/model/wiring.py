@@ -24,7 +24,10 @@ class Stage:
 
     layers: tuple[str, ...]
     gain: float = 0.0
-    """If the stage is one layer whose output is added to the residual stream, the factor on it."""
+    """If the stage is one layer whose output is added to the residual stream, the factor on it.
+
+    For experts it is the mean sum of a token's routing weights.
+    """
     fold: Fold | None = None
 
     def moved(self, old: str, new: str) -> "Stage":
@@ -113,7 +116,7 @@ class Probe:
             scales = fold.pool(2 ** _noise(fold.rows.shape))
             tensors |= fold.apply(scales, tensors)
             for path in stage.layers:
-                handlers[path] = lambda call, x, scales=scales: call(x * scales)
+                handlers[path] = lambda call, x, *args, s=scales, **kw: call(x * s, *args, **kw)
         weights = {
             path: tensors.pop(f"{path}.weight").__getitem__
             for path in self.network.layers.keys() & {fold.producer for _, fold in folds}
@@ -144,10 +147,28 @@ class Probe:
     def _gain(self, group: list[Call], later: list[str]) -> float:
         """Nudge the layer's output with the later layers silent, and see if the stream follows."""
         call = group[0]
-        if len(group) > 1 or call.output.shape != stream_of(self.output).shape:
+        routed, stream = self.network.layers[call.path].is_routed, stream_of(self.output)
+        fits = (
+            call.output.shape[-1] == stream.shape[-1]
+            if routed
+            else call.output.shape == stream.shape
+        )
+        if len(group) > 1 or not fits:
             return 0.0
         quiet: dict[str, Handler] = dict.fromkeys(later, silence)
         base = stream_of(self._with(quiet))
+        if routed:  # A token moves by the sum of its routing weights, which need not be constant.
+            nudge = _noise(base.shape[-1:]) * base.square().mean().sqrt()
+            moved = (
+                stream_of(self._with(quiet | {call.path: lambda *_, **__: call.output + nudge}))
+                - base
+            )
+            gains = (moved @ nudge / nudge.square().sum())[..., None]
+            return (
+                gains.mean().item()
+                if gains.mean() > 0.01 and agree(moved, gains * nudge, nudge)
+                else 0.0
+            )
         nudge = _noise(base.shape) * base.square().mean(-1, keepdims=True).sqrt()
         moved = stream_of(self._with(quiet | {call.path: lambda *_: call.output + nudge})) - base
         gain = ((moved * nudge).sum() / nudge.square().sum()).item()
@@ -155,8 +176,7 @@ class Probe:
 
     def _folds(self, reader: Call) -> Iterator[Fold]:
         """Mark each earlier module's outputs with distinct factors, and look for them in turn."""
-        if self.network.layers[reader.path].is_routed:
-            return
+        routed = self.network.layers[reader.path].is_routed
         x = reader.input.reshape(-1, reader.input.shape[-1])
         before = self.calls[: [call.path for call in self.calls].index(reader.path)]
         for call in reversed(before):
@@ -164,7 +184,9 @@ class Probe:
             if not isinstance(call.output, mx.array) or not call.output.ndim:
                 continue
             width = call.output.shape[-1]
-            if self.modules[call.path].weight.shape[: 1 + (not linear)] != (width,):
+            # Only a stack's own rows can take a scale for each expert.
+            shape = self.modules[call.path].weight.shape
+            if len(shape) != 1 + linear + routed or routed > linear or shape[routed] != width:
                 continue
             for count in _spans(width, x.shape[-1], linear):
                 marks = 1 + mx.maximum(mx.arange(count - width, count) + 1, 0) / count
@@ -179,9 +201,9 @@ class Probe:
     def _input_when(self, reader: str, producer: str, output: mx.array) -> mx.array:
         seen = []
 
-        def watch(call: Callable, x: mx.array) -> mx.array:
+        def watch(call: Callable, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
             seen.append(copy.copy(x))
-            return call(x)
+            return call(x, *args, **kwargs)
 
         self._with({producer: lambda *args, **kwargs: output, reader: watch})
         return seen[0]

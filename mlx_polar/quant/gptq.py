@@ -26,7 +26,7 @@ class Factor:
     """(batch, n): what a unit of squared error in each column costs, once passed on."""
 
 
-def factorize(hessian: mx.array, group_size: int, damping: float) -> Factor:
+def factorize(hessian: mx.array, group_size: int, damping: float | mx.array) -> Factor:
     """Order groups, and their columns, by falling diag H (act-order), and factorize H⁻¹ = UᵀU."""
     batch, n, _ = hessian.shape
     diagonal = mx.diagonal(hessian, 0, 1, 2).reshape(batch, -1, group_size)

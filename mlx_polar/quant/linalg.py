@@ -10,7 +10,7 @@ def mean_diagonal(hessian: mx.array) -> mx.array:
     return mx.maximum(mx.diagonal(hessian, 0, -2, -1).mean(-1), 1e-30)[..., None, None]
 
 
-def damped(hessian: mx.array, damping: float) -> mx.array:
+def damped(hessian: mx.array, damping: float | mx.array) -> mx.array:
     """H / mean(diag H) + damping·I. Its condition number is at most 1 + n/damping."""
     mx.eval(hessian)
     hessian, index = hessian / mean_diagonal(hessian), mx.arange(hessian.shape[-1])
@@ -41,7 +41,7 @@ def inverse_factor(matrix: mx.array) -> mx.array:
     return matrix
 
 
-def ridge(target: mx.array, hessian: mx.array, damping: float) -> mx.array:
+def ridge(target: mx.array, hessian: mx.array, damping: float | mx.array) -> mx.array:
     """target·(H + damping·mean(diag H)·I)⁻¹."""
     upper = inverse_factor(damped(hessian, damping))
     result = (target / mean_diagonal(hessian)) @ upper.swapaxes(-1, -2) @ upper

@@ -17,11 +17,14 @@ class Quantized:
     grid: Grid
     tensors: Tensors
     channel_scales: mx.array | None = None
+    """(n,), or (experts, n)."""
 
     def read(self, index: slice | mx.array) -> mx.array:
         """The weight as the layer's unscaled input sees it."""
         weight = self.grid.dequantize({name: x[index] for name, x in self.tensors.items()})
-        return weight if self.channel_scales is None else weight / self.channel_scales
+        if (scales := self.channel_scales) is None:
+            return weight
+        return weight / (scales if scales.ndim == 1 else scales[index][:, None])
 
     def divide_rows(self, divisor: mx.array) -> "Quantized":
         """The same codes, for the weight with each row divided by its entry of `divisor`."""

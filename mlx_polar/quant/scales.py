@@ -1,6 +1,6 @@
 """Channel scales s: round W·diag(s), and divide the layer's input by s."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import mlx.core as mx
 
@@ -12,20 +12,22 @@ Pool = Callable[[mx.array], mx.array]
 """Averages over the channels that must share a scale."""
 
 
-def balanced(hessian: mx.array, weights: Sequence[Weight], damping: float, pool: Pool) -> mx.array:
-    """s = d^(1/8) / c^(1/4): d is the damped diag H, and c each column's mean square.
+def balanced(
+    hessian: mx.array, weights: Iterable[mx.array], damping: mx.array, pool: Pool
+) -> mx.array:
+    """s = d^(1/8) / c^(1/4), (batch, n): d is the damped diag H, and c each column's mean square.
 
-    With error feedback a loud input needs less protection than AWQ's d^(1/4) gives it.
+    With error feedback a loud input needs less protection than AWQ's d^(1/4) gives it. `weights`
+    are runs of rows (batch, rows, n).
     """
-    total = mx.zeros(hessian.shape[-1])
+    total, rows = mx.zeros(hessian.shape[:2]), 0
     for weight in weights:
-        for rows in runs(weight.shape):
-            squares = weight.read(rows).square()
-            total += (1 / (squares.mean(-1) + 1e-30)) @ squares
-            mx.eval(total)
-    columns = total / sum(weight.shape[0] for weight in weights) + 0.01
-    inputs = mx.diag(hessian) / mean_diagonal(hessian)[0] + damping
-    return _centred(pool(inputs) ** (1 / 8) / pool(columns) ** (1 / 4))
+        squares = weight.square()
+        total += ((1 / (squares.mean(-1) + 1e-30))[:, None] @ squares)[:, 0]
+        rows += weight.shape[1]
+        mx.eval(total)
+    inputs = mx.diagonal(hessian, 0, 1, 2) / mean_diagonal(hessian)[:, 0] + damping
+    return _centred(pool(inputs) ** (1 / 8) / pool(total / rows + 0.01) ** (1 / 4))
 
 
 def searched(
@@ -50,4 +52,4 @@ def searched(
 
 def _centred(scales: mx.array) -> mx.array:
     """Geometric mean 1, and well inside float16's range."""
-    return mx.clip(scales / mx.exp(mx.log(scales).mean()), 1 / 64, 64)
+    return mx.clip(scales / mx.exp(mx.log(scales).mean(-1, keepdims=True)), 1 / 64, 64)
