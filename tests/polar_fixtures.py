@@ -13,6 +13,7 @@ from mlx_polar.formats.polar.layers import packed_class
 from mlx_polar.quant import polar
 
 VERSION_1 = Path(__file__).parent / "data" / "polar-v1"
+VERSION_2 = VERSION_1.with_name("polar-v2")
 TOKENS = mx.array([[256, 72, 101, 108, 108, 111]])
 
 

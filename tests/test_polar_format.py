@@ -1,5 +1,6 @@
 """The format against references that share no code with it."""
 
+import base64
 import json
 import shutil
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import scipy
 from mlx_lm.models import llama
-from polar_fixtures import TOKENS, VERSION_1, edit_config, edit_weights
+from polar_fixtures import TOKENS, VERSION_1, VERSION_2, edit_config, edit_weights
 from safetensors.numpy import load_file
 
 from mlx_polar import PolarError, load
@@ -27,6 +28,7 @@ MAX_LEVELS = {
     4: [0.1284, 0.3881, 0.6568, 0.9424, 1.256, 1.618, 2.069, 2.733],
 }
 UP = "model.layers.0.mlp.up_proj"
+VERSIONS = pytest.mark.parametrize("folder", [VERSION_1, VERSION_2], ids=["1", "2"])
 LOADERS = pytest.mark.parametrize(
     "loader", [load, lambda path: mlx_lm.load(path, trust_remote_code=True)], ids=["ours", "stock"]
 )
@@ -55,6 +57,12 @@ def codes_of(words, bits):
     return stream.reshape(*words.shape[:-1], -1, bits) @ 2 ** np.arange(bits)
 
 
+def windows_of(words, bits, ring):
+    rings = np.unpackbits(words.view(np.uint8), axis=-1, bitorder="little").reshape(-1, ring * bits)
+    places = (np.arange(1, ring + 1)[:, None] * bits - 10 + np.arange(10)) % (ring * bits)
+    return (rings[:, places] @ 2 ** np.arange(10)).reshape(*words.shape[:-1], -1)
+
+
 def reference_logits(folder):
     """Dequantize in float64 as docs/polar-format.md says, then run mlx-lm's own Llama."""
     config = json.loads((folder / "config.json").read_text())
@@ -62,7 +70,11 @@ def reference_logits(folder):
     for path, layer in config["polar"]["layers"].items():
         bits, size = layer["bits"], layer["group_size"]
         norms = tensors.pop(f"{path}.norms").astype(np.float64)
-        values = centroids(bits)[codes_of(tensors[f"{path}.weight"], bits)]
+        if "window" in layer:
+            table = np.frombuffer(base64.b64decode(config["polar"]["codebooks"][str(bits)]), "<f2")
+            values = table[windows_of(tensors[f"{path}.weight"], bits, 32 if size % 64 else 64)]
+        else:
+            values = centroids(bits)[codes_of(tensors[f"{path}.weight"], bits)]
         blocks = values.reshape(*norms.shape, size) * norms[..., None] / np.sqrt(size)
         scales = tensors.pop(f"{path}.channel_scales", 1)
         tensors[f"{path}.weight"] = (blocks @ rotation(size)).reshape(values.shape) / scales
@@ -103,26 +115,29 @@ def test_codes_are_one_little_endian_bit_stream(bits):
     np.testing.assert_array_equal(unpack(words, bits), codes)
 
 
-def test_version_1_logits_are_those_of_the_specification():
-    expected = np.load(VERSION_1 / "logits.npy")
-    np.testing.assert_allclose(reference_logits(VERSION_1), expected, atol=1e-4)
+@VERSIONS
+def test_the_logits_are_those_of_the_specification(folder):
+    expected = np.load(folder / "logits.npy")
+    np.testing.assert_allclose(reference_logits(folder), expected, atol=1e-4)
 
 
 @LOADERS
 @pytest.mark.parametrize("mode", ["packed", "expanded"])
-def test_version_1_keeps_its_logits(loader, mode, monkeypatch):
+@VERSIONS
+def test_each_version_keeps_its_logits(folder, loader, mode, monkeypatch):
     monkeypatch.setenv("MLX_POLAR_MODE", mode)
-    model, _ = loader(VERSION_1)
+    model, _ = loader(folder)
     assert ("norms" in model.model.embed_tokens) == (mode == "packed")
     with mx.stream(mx.cpu):
-        np.testing.assert_allclose(model(TOKENS), np.load(VERSION_1 / "logits.npy"), atol=1e-4)
+        np.testing.assert_allclose(model(TOKENS), np.load(folder / "logits.npy"), atol=1e-4)
 
 
 @LOADERS
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda c: c["polar"].update(version=2), "version 2.*Upgrade"),
+        (lambda c: c["polar"].update(version=3), "version 3.*Upgrade"),
+        (lambda c: c["polar"]["layers"][UP].update(window=10), UP),
         (lambda c: c.pop("polar"), "lacks a version"),
         (lambda c: c["polar"]["layers"][UP].update(bits=7), UP),
         (lambda c: c["polar"]["layers"][UP].update(group_size=96), UP),
@@ -161,6 +176,13 @@ def test_words_of_another_dtype_are_refused(loader, copy):
     edit_weights(copy, lambda w: w.update({f"{UP}.weight": w[f"{UP}.weight"].view(mx.float32)}))
     with pytest.raises(PolarError, match=f"{UP}.weight is not"):
         loader(copy)
+
+
+def test_a_cut_codebook_is_refused(tmp_path):
+    copy = shutil.copytree(VERSION_2, tmp_path / "copy")
+    edit_config(copy, lambda c: c["polar"]["codebooks"].update({"3": "AAAA"}))
+    with pytest.raises(PolarError, match="3-bit codebook"):
+        load(copy)
 
 
 def test_a_loader_that_ignores_the_model_file_fails():

@@ -1,6 +1,7 @@
-"""The kernel's text against the pure-MLX path: as C++ on any host, and on Metal if there is one."""
+"""The kernels' text against the pure-MLX path: as C++ on any host, and on Metal if there is one."""
 
 import ctypes
+import functools
 import shutil
 import subprocess
 
@@ -10,139 +11,160 @@ import numpy as np
 import pytest
 from mlx_lm.models.mla import MultiLinear
 from mlx_lm.models.switch_layers import SwitchLinear
-from polar_fixtures import encode, error
+from polar_fixtures import VERSION_2, error
 
-from mlx_polar.formats.polar import kernel as polar_kernel
+from mlx_polar import load
+from mlx_polar.formats.polar import kernel, loading
 from mlx_polar.formats.polar.layers import packed_class
 from mlx_polar.options import BITS
-from mlx_polar.quant import polar
+from mlx_polar.quant import trellis
+from mlx_polar.quant.grids.lloyd_max import LloydMax
+from mlx_polar.quant.grids.trellis import Trellis
 
-# (bits, group size, width, rows). The widths give fewer runs than lanes, and more.
-SHAPES = [(bits, *rest) for bits in BITS for rest in [(128, 1152, 9), (96, 192, 6)]]
+GRIDS = [(LloydMax, bits) for bits in BITS] + [(Trellis, bits) for bits in trellis.BITS]
 
-# Lanes run one by one, from last to first, so that lane 0 sees the whole of each SIMD sum.
+# Lanes run one by one, from last to first, so that lane 0 sees the whole of each SIMD sum. A
+# shuffle reads what its partner left in the last round, so all five are right after six rounds.
 SHIM = """
-#include <algorithm>
-#include <cmath>
-#include <cstddef>
-using uint = unsigned;
+using uint = unsigned; using ushort = unsigned short; using size_t = unsigned long; using T = float;
 struct uint3 { uint x, y, z; };
 namespace metal {
-using std::min;
-float rsqrt(float v) { return 1 / std::sqrt(v); }
-float totals[64];
-int call;
+uint min(uint a, uint b) { return a < b ? a : b; }
+float rsqrt(float v) { return 1 / __builtin_sqrtf(v); }
+float totals[8], slots[8][32];
+uint call, lane;
 float simd_sum(float v) { return totals[call++] += v; }
+float simd_shuffle_xor(float v, ushort span) {
+    slots[call][lane] = v;
+    return slots[call++][lane ^ span];
 }
-#define BUFFERS const float* x, const uint* words, const float* norms, const float* centroids, \\
-    const uint* choice, float* out
-template <int BITS, int GROUP, int WIDTH, int ROWS, int TILE>
-void kernel(BUFFERS, uint3 thread_position_in_grid, uint thread_index_in_simdgroup) { %s }
-#define ENTRY(name, ...) extern "C" void name(BUFFERS, uint lanes, uint tiles, uint items) { \\
-    for (uint z = 0; z < items; ++z) for (uint y = 0; y < tiles; ++y) { \\
-        std::fill_n(metal::totals, 64, 0.0f); \\
-        for (uint lane = lanes; lane--;) { \\
-            metal::call = 0; \\
-            kernel<__VA_ARGS__>(x, words, norms, centroids, choice, out, {lane, y, z}, lane); \\
-}}}
+}
+%(constants)s
+void kernel(%(buffers)s, uint3 thread_position_in_grid, uint thread_index_in_simdgroup) {
+%(source)s
+}
+extern "C" void run(%(buffers)s, uint lanes, uint tiles, uint items) {
+    using namespace metal;
+    for (uint z = 0; z < items; ++z) for (uint y = 0; y < tiles; ++y) for (int n = 6; n--;) {
+        for (float& total : totals) total = 0;
+        for (lane = lanes; lane--;) { call = 0; kernel(%(names)s, {lane, y, z}, lane); }
+    }
+}
 """
 
 
-def entry(sizes):
-    return "_".join(map(str, ["matvec", *sizes]))
-
-
 @pytest.fixture(scope="module")
-def host_kernel(tmp_path_factory):
+def on_host(tmp_path_factory):
     """A stand-in for what `mx.fast.metal_kernel` returns."""
     if not shutil.which("c++"):
         pytest.skip("needs a C++ compiler")
-    sizes = [(*shape, polar_kernel.TILE) for shape in SHAPES]
-    entries = [f"ENTRY({entry(s)}, {', '.join(map(str, s))})" for s in sizes]
-    file = tmp_path_factory.mktemp("kernel") / "kernel.so"
-    command = ["c++", "-std=c++17", "-shared", "-fPIC", "-x", "c++", "-", "-o", file]
-    text = "\n".join([SHIM % polar_kernel.SOURCE, *entries])
-    subprocess.run(command, input=text, text=True, check=True)
-    library = ctypes.CDLL(file)
 
-    def kernel(*, inputs, template, grid, threadgroup, output_shapes, output_dtypes):
-        assert [a.dtype for a in inputs] == [
-            mx.float32,
-            mx.uint32,
-            mx.float16,
-            mx.float32,
-            mx.uint32,
+    @functools.cache
+    def compiled(text):
+        file = tmp_path_factory.mktemp("kernel") / "kernel.so"
+        command = ["c++", "-std=c++17", "-w", "-shared", "-fPIC", "-x", "c++", "-", "-o", file]
+        subprocess.run(command, input=text, text=True, check=True)
+        return ctypes.CDLL(file).run
+
+    def launch(source, names, *, inputs, template, grid, threadgroup, output_shapes, output_dtypes):
+        assert grid[0] == threadgroup[0] == 32
+        floats = [mx.issubdtype(x.dtype, mx.floating) for x in inputs]
+        arrays = [
+            x.astype(mx.float32 if f else mx.uint32) for x, f in zip(inputs, floats, strict=True)
         ]
-        assert [name for name, _ in template] == ["BITS", "GROUP", "WIDTH", "ROWS", "TILE"]
-        assert grid[0] == threadgroup[0] == 32 and output_dtypes == [mx.float32]
-        arrays = [a.astype(mx.float32) if a.dtype == mx.float16 else a for a in inputs]
+        buffers = [
+            f"const {'float' if f else 'uint'}* {n}" for n, f in zip(names, floats, strict=True)
+        ]
+        parts = {
+            "constants": "".join(f"constexpr int {k} = {v:d};" for k, v in template if k != "T"),
+            "buffers": ", ".join([*buffers, "float* out"]),
+            "names": ", ".join([*names, "out"]),
+            "source": source,
+        }
         size = np.prod(output_shapes[0])
         out = np.full(size + 8, np.nan, np.float32)
-        pointers = [np.ascontiguousarray(a).ctypes for a in [*arrays, out]]
-        library[entry(value for _, value in template)](*pointers, *grid)
+        compiled(SHIM % parts)(*(np.ascontiguousarray(a).ctypes for a in [*arrays, out]), *grid)
         assert np.isnan(out[size:]).all()
-        return [mx.array(out[:size].reshape(output_shapes[0]))]
+        return [mx.array(out[:size].reshape(output_shapes[0])).astype(output_dtypes[0])]
 
-    return kernel
+    return {
+        "_rotate": functools.partial(launch, kernel.ROTATE, kernel.ROTATE_INPUTS),
+        "_matvec": functools.partial(launch, kernel.MATVEC, kernel.MATVEC_INPUTS),
+    }
 
 
 @pytest.fixture(autouse=True)
 def unchecked():
-    polar_kernel._agrees.cache_clear()
+    kernel._agrees.cache_clear()
     yield
-    polar_kernel._agrees.cache_clear()
+    kernel._agrees.cache_clear()
 
 
 @pytest.fixture(params=["host", "metal"])
-def calls(request, monkeypatch):
-    """Put the kernel in use, and list its launches."""
-    if request.param == "metal" and not polar_kernel._on_metal():
+def launches(request, monkeypatch):
+    """Put the kernels in use, and list their launches."""
+    if request.param == "metal" and not kernel._on_metal():
         pytest.skip("needs Metal")
-    host = request.param == "host"
-    kernel = request.getfixturevalue("host_kernel") if host else polar_kernel._kernel
-    launches = []
-    monkeypatch.setattr(polar_kernel, "_on_metal", lambda: True)
-    monkeypatch.setattr(polar_kernel, "_kernel", lambda **k: launches.append(k) or kernel(**k))
-    return launches
+    own = request.getfixturevalue("on_host") if request.param == "host" else dict(vars(kernel))
+    seen = []
+    monkeypatch.setattr(kernel, "_on_metal", lambda: True)
+    for name in ("_rotate", "_matvec"):
+        monkeypatch.setattr(kernel, name, lambda n=name, **k: seen.append(n) or own[n](**k))
+    return seen
 
 
-def packed(dense, bits=5, group_size=96):
-    layer = packed_class(dense)(dense, bits, group_size, True)
-    return layer.update(encode(dense.weight, group_size, bits, True))
+def packed(dense, kind=Trellis, bits=5, group_size=192):
+    scales = mx.linspace(0.5, 2, dense.weight.shape[-1]).astype(mx.float16)
+    table = trellis.codebook(bits) if kind is Trellis else None
+    layer = packed_class(dense)(dense, bits, group_size, True, table)
+    tensors = kind(bits, group_size).nearest(dense.weight * scales)
+    return layer.update(tensors | {"channel_scales": scales})
 
 
-@pytest.mark.parametrize(("bits", "group_size", "width", "rows"), SHAPES)
-def test_matvec_matches_the_pure_path(calls, bits, group_size, width, rows):
-    words, norms = polar.quantize(mx.random.normal((3, rows, width)), group_size, bits)
-    x, choice = mx.random.normal((4, width)), mx.array([2, 0, 1, 2], mx.uint32)
-    expected = (polar.rotated(words, norms, group_size, bits)[choice] * x[:, None]).sum(-1)
-    assert error(polar_kernel.matvec(x, words, norms, choice, group_size, bits), expected) < 1e-5
+def biased_experts(n, rows):
+    layer = SwitchLinear(n, rows, 4)
+    layer.bias = mx.random.normal(layer.bias.shape) / 4
+    return layer
+
+
+@pytest.mark.parametrize(("kind", "bits"), GRIDS)
+@pytest.mark.parametrize(("group_size", "width"), [(384, 1152), (96, 192)])
+def test_every_width_and_ring_for_dense_layers_and_experts(
+    launches, monkeypatch, kind, bits, group_size, width
+):
+    """The widths give more runs than lanes, and fewer."""
+    monkeypatch.setattr(kernel, "_agrees", lambda *_: True)
+    x, choice = mx.random.normal((2, 1, 1, width)), mx.array([[3, 0], [1, 3]])
+    for dense, inputs in [(nn.Linear(width, 9), [x]), (biased_experts(width, 6), [x, choice])]:
+        layer = packed(dense, kind, bits, group_size)
+        assert error(layer(*inputs), layer.expand()(*inputs)) < 2e-3
+    assert launches == ["_rotate", "_matvec"] * 2
 
 
 @pytest.mark.parametrize(
     ("dense", "shape", "indices", "fused"),
     [
         (lambda: nn.Linear(192, 6), (192,), None, True),
-        (lambda: nn.Linear(192, 6), (2, 3, 192), None, True),
+        (lambda: nn.Linear(192, 6, bias=False), (2, 3, 192), None, True),
         (lambda: nn.Linear(192, 6), (1, 17, 192), None, False),
-        (lambda: SwitchLinear(192, 6, 4), (2, 1, 1, 1, 192), [[[3, 0]], [[1, 3]]], True),
-        (lambda: SwitchLinear(192, 6, 4), (1, 1, 2, 1, 192), [[[3, 0]]], True),
+        (lambda: biased_experts(192, 6), (2, 1, 1, 1, 192), [[[3, 0]], [[1, 3]]], True),
+        (lambda: biased_experts(192, 6), (1, 1, 2, 1, 192), [[[3, 0]]], True),
         (lambda: MultiLinear(192, 6, 3), (2, 3, 2, 192), None, True),
         (lambda: MultiLinear(192, 6, 3), (2, 1, 2, 192), None, True),
     ],
 )
-def test_layers_decode_through_the_kernel(calls, monkeypatch, dense, shape, indices, fused):
-    monkeypatch.setattr(polar_kernel, "_agrees", lambda *_: True)
+def test_layers_decode_through_the_kernel(launches, monkeypatch, dense, shape, indices, fused):
+    monkeypatch.setattr(kernel, "_agrees", lambda *_: True)
     layer = packed(dense())
     inputs = [mx.random.normal(shape), *([mx.array(indices)] if indices else [])]
     assert error(layer(*inputs), layer.expand()(*inputs)) < 5e-3
-    assert len(calls) == fused
+    assert len(launches) == 2 * fused
 
 
-@pytest.mark.parametrize("bits", BITS)
-def test_the_check_accepts_the_kernel_once(calls, bits):
-    assert polar_kernel.usable(128, bits) and polar_kernel.usable(128, bits)
-    assert len(calls) == 1
+@pytest.mark.parametrize(("bits", "entries"), [(3, 8), (4, 1024), (8, 256)])
+def test_the_check_accepts_the_kernel_once(launches, bits, entries):
+    assert kernel.usable(128, bits, entries) and kernel.usable(128, bits, entries)
+    assert len(launches) == 2
 
 
 def broken(**_):
@@ -150,12 +172,20 @@ def broken(**_):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "message"),
+    ("fake", "message"),
     [(broken, "no compiler"), (lambda **k: [mx.zeros(k["output_shapes"][0])], "wrong results")],
 )
-def test_a_bad_kernel_is_reported_and_left_unused(monkeypatch, caplog, kernel, message):
-    monkeypatch.setattr(polar_kernel, "_on_metal", lambda: True)
-    monkeypatch.setattr(polar_kernel, "_kernel", kernel)
+def test_a_bad_kernel_is_reported_and_left_unused(monkeypatch, caplog, fake, message):
+    monkeypatch.setattr(kernel, "_on_metal", lambda: True)
+    monkeypatch.setattr(kernel, "_rotate", fake)
+    monkeypatch.setattr(kernel, "_matvec", fake)
     layer, x = packed(nn.Linear(192, 6)), mx.random.normal((1, 192))
     assert error(layer(x), layer.expand()(x)) < 5e-3
     assert message in caplog.text
+
+
+@pytest.mark.parametrize(("seconds", "held"), [([1, 2], "packed"), ([2, 1], "expanded")])
+def test_auto_takes_the_quicker_where_both_fit(seconds, held, monkeypatch):
+    monkeypatch.setattr(kernel, "usable", lambda *_: True)
+    monkeypatch.setattr(loading.timeit, "repeat", lambda *a, **k: [seconds.pop(0)])
+    assert loading.mode(load(VERSION_2)[0]) == held

@@ -51,7 +51,9 @@ class Choices:
         self.wished = 0
         """The bits that the model's own wishes add to `--bits`."""
         pins, vocabulary = _pins(network, options), _vocabulary_layers(network)
-        usual = options.group_size or options.algorithm.group_size or format.group_size
+        usual = (
+            options.group_size or options.algorithm.group_size or format.default_group_size(options)
+        )
         for path, layer in network.layers.items():
             rule, width = network.rules[path], layer.shape[-1]
             if path in towers:
@@ -76,7 +78,7 @@ class Choices:
             )
             if layer.kept and format.stock and not options.sized and widths[0] >= 4:
                 self.kept[path] = layer.kept
-            elif grids := format.grids(width, widths, size, dtype):
+            elif grids := format.grids(width, widths, size, dtype, options.algorithm.gptq):
                 self.grids[path] = grids
         if not self.grids and format.grids(32, BITS, 32, dtype):
             raise PolarError(f"No layer of this {network.name} has a width that 32 divides.")

@@ -143,12 +143,12 @@ class Solver:
             return problem.target(path, batch, rows)
 
         solved: dict[str, Tensors] = {}
-        for size in sorted({self.grids[path].group_size for path in paths}):
-            members = [path for path in paths if self.grids[path].group_size == size]
+        kinds = {path: (self.grids[path].group_size, self.grids[path].act_order) for path in paths}
+        for size, act_order in sorted(set(kinds.values())):
+            members = [path for path in paths if kinds[path] == (size, act_order)]
             hessian = self.grids[members[0]].hessian(problem.hessian[batch])
-            solved |= self._round_layers(
-                members, factorize(hessian, size, problem.damping[batch]), read
-            )
+            factor = factorize(hessian, size, problem.damping[batch], act_order)
+            solved |= self._round_layers(members, factor, read)
         return solved
 
     def _round_layers(self, paths: list[str], factor: Factor, read: Callable) -> dict[str, Tensors]:

@@ -36,8 +36,8 @@ def load(
 ) -> tuple:
     """`mlx_lm.load` for every format. It runs no code from a Polar checkpoint.
 
-    `mode` says how Polar weights are held: "packed" as in the file, "expanded" to floats for
-    stock speed, or "auto", which follows MLX_POLAR_MODE or else expands them if they fit.
+    `mode` says how Polar weights are held: "packed" as in the file, "expanded" to floats, or
+    "auto", which follows MLX_POLAR_MODE or else takes the quicker of those that fit.
     """
     check_choice("The mode", mode, MODES)
     source.preview(path_or_hf_repo, revision, trust_remote_code)

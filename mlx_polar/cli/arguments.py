@@ -81,7 +81,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
         "--group-size",
         type=int,
         choices=options.GROUP_SIZES,
-        help="Weights that share a scale (default: 64, or 128 for polar and rdq).",
+        help="Weights that share a scale (default: 64; 128 for rdq; up to 768 for polar).",
     )
     add("--embed-bits", type=int, choices=options.BITS, help="For the embedding and the head.")
     add("--target-bpw", type=float, metavar="BPW", help="Choose each layer's bits to average this.")

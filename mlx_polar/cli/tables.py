@@ -48,7 +48,8 @@ def evaluate(rows: list[dict], settings: dict) -> str:
             ]
     parts = f"{first['windows']:,} descriptions"
     if first["stride"]:
-        parts = f"{first['windows']:,} windows of {first['sequence_length']:,}, stride {first['stride']:,}"
+        parts = f"{first['windows']:,} windows of {first['sequence_length']:,}"
+        parts += f", stride {first['stride']:,}"
     return (
         f"{table(header, cells)}\n\n{first['text']}: {first['tokens']:,} tokens in {parts}. "
         "± is one standard error."

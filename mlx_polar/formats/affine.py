@@ -17,7 +17,12 @@ class AffineFormat(Format):
     name, stock = "affine", True
 
     def grids(
-        self, width: int, bits: Sequence[int], group_size: int | None, dtype: mx.Dtype
+        self,
+        width: int,
+        bits: Sequence[int],
+        group_size: int | None,
+        dtype: mx.Dtype,
+        gptq: bool = False,
     ) -> list[Grid]:
         sizes = [block_size(width, group_size)] if group_size else GROUP_SIZES
         return [Affine(b, size, dtype) for b in bits for size in sizes if width % size == 0]

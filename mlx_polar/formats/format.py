@@ -17,7 +17,6 @@ SHARDS = "model*.safetensors"
 
 class Format:
     name: str
-    group_size = 64
     stores_scales = False
     """Whether channel scales are stored with their layer. If not, they must be folded."""
     stock = False
@@ -35,10 +34,21 @@ class Format:
         """Refuse a model that it cannot hold."""
 
     def grids(
-        self, width: int, bits: Sequence[int], group_size: int | None, dtype: mx.Dtype
+        self,
+        width: int,
+        bits: Sequence[int],
+        group_size: int | None,
+        dtype: mx.Dtype,
+        gptq: bool = False,
     ) -> list[Grid]:
-        """The grids for a layer of this width: with groups up to a size, or of every size."""
+        """The grids for a layer of this width: with groups up to a size, or of every size.
+
+        With `gptq` they will be rounded with error feedback, so a search can be afforded.
+        """
         return []
+
+    def default_group_size(self, options: Options) -> int:
+        return 64
 
     def tensors(self, layer: Quantized) -> Tensors:
         """What it stores for a layer, by the last part of each name."""

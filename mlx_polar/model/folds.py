@@ -25,7 +25,7 @@ class Fold:
         return self.per_row(values)[..., self.rows]
 
     def per_row(self, values: mx.array) -> mx.array:
-        """Values (..., n) to their mean by row (..., width), and 1 for rows outside the fold."""
+        """Values (..., n) to their mean by row (..., width), and 1 outside the fold."""
         order = mx.argsort(self.rows)
         sharing = (self.rows == self.rows[0]).sum().item()
         result = mx.ones((*values.shape[:-1], self.width))

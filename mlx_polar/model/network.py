@@ -137,7 +137,7 @@ class Network:
             return grid.dequantize(grid.nearest(weight))
 
         for path, grid in grids.items():
-            self.layers[path].change(functools.partial(nearest, grid))
+            self.layers[path].change(functools.partial(nearest, grid.scalar))
         return self
 
     def using(self, weights: Mapping[str, Reader]) -> AbstractContextManager:

@@ -7,6 +7,8 @@ slow, and a backward pass then holds every token's state: gigabytes at Qwen3.5-9
 import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_ops as _by_tokens
 
+from ..quant.linalg import unit_lower_inverse
+
 _CHUNK = 32
 
 
@@ -32,7 +34,7 @@ def by_chunks(
     so_far, before = mx.tri(_CHUNK), mx.tri(_CHUNK, k=-1)
     kept, decay = mx.exp(so_far @ logs), mx.exp(so_far @ (logs * before)) * so_far
     # Each token writes beta times what the state, with the earlier writes, misses of its value.
-    writes = _unit_inverse(beta * decay * (k @ k.swapaxes(-1, -2))) * beta.swapaxes(-1, -2)
+    writes = unit_lower_inverse(beta * decay * (k @ k.swapaxes(-1, -2))) * beta.swapaxes(-1, -2)
     parts = [writes @ v, writes @ (k * kept), q * kept, decay * (q @ k.swapaxes(-1, -2))]
     parts += [k * decay[..., -1, :, None], kept[..., -1:, :]]
 
@@ -51,16 +53,3 @@ def _chunks(x: mx.array) -> mx.array:
         x = mx.pad(x, [(0, 0), (0, missing), (0, 0), (0, 0)])
     x = mx.unflatten(x.astype(mx.float32), 1, (-1, _CHUNK))
     return mx.contiguous(x.transpose(1, 0, 3, 2, 4))
-
-
-def _unit_inverse(matrix: mx.array) -> mx.array:
-    """(I + the strictly lower triangle)⁻¹, by joining diagonal blocks in pairs.
-
-    `tri_inv` has no gradient, and the shorter series in powers fails when keys repeat.
-    """
-    index, inverse = mx.arange(_CHUNK), mx.eye(_CHUNK)
-    for level in range(_CHUNK.bit_length() - 1):
-        block = index >> level
-        corner = (block[:, None] == block + 1) & (block % 2 == 0)
-        inverse = inverse - inverse @ (matrix * corner) @ inverse
-    return inverse

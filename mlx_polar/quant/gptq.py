@@ -26,11 +26,18 @@ class Factor:
     """(batch, n): what a unit of squared error in each column costs, once passed on."""
 
 
-def factorize(hessian: mx.array, group_size: int, damping: float | mx.array) -> Factor:
+def factorize(
+    hessian: mx.array, group_size: int, damping: float | mx.array, act_order: bool = True
+) -> Factor:
     """Order groups, and their columns, by falling diag H (act-order), and factorize H⁻¹ = UᵀU."""
     batch, n, _ = hessian.shape
     diagonal = mx.diagonal(hessian, 0, 1, 2).reshape(batch, -1, group_size)
-    order = mx.argsort(-diagonal, axis=-1) + mx.arange(0, n, group_size)[:, None]
+    order = (
+        mx.argsort(-diagonal, axis=-1)
+        if act_order
+        else mx.zeros(diagonal.shape, mx.uint32) + mx.arange(group_size)
+    )
+    order = order + mx.arange(0, n, group_size)[:, None]
     order = _take(order, mx.argsort(-diagonal.sum(-1), axis=-1)).reshape(batch, n)
     mx.eval(hessian)  # In one graph, every copy of it would be held at once.
     upper = inverse_factor(

@@ -47,3 +47,17 @@ def ridge(target: mx.array, hessian: mx.array, damping: float | mx.array) -> mx.
     result = (target / mean_diagonal(hessian)) @ upper.swapaxes(-1, -2) @ upper
     mx.eval(result)
     return result
+
+
+def unit_lower_inverse(matrix: mx.array) -> mx.array:
+    """(I + the strictly lower triangle)⁻¹, for a size 2^k, by joining diagonal blocks in pairs.
+
+    `tri_inv` has no gradient and runs on the CPU, and the series in powers is unstable.
+    """
+    size = matrix.shape[-1]
+    index, inverse = mx.arange(size), mx.eye(size)
+    for level in range(size.bit_length() - 1):
+        block = index >> level
+        corner = (block[:, None] == block + 1) & (block % 2 == 0)
+        inverse = inverse - inverse @ (matrix * corner) @ inverse
+    return inverse

@@ -8,19 +8,22 @@ import mlx.core as mx
 
 from ...errors import PolarError
 from ...model.layers import Kept
+from ...options import Options
+from ...quant import trellis
 from ...quant.chunks import Tensors
 from ...quant.grids.grid import Grid
 from ...quant.grids.lloyd_max import LloydMax
+from ...quant.grids.trellis import Trellis
 from ...quant.hadamard import block_size
 from ...quant.quantized import Quantized
 from ..format import Format
 from . import loading, specification
 
-_LARGEST_GROUP = 256
+_WIDEST_BLOCK = 768
 
 
 class PolarFormat(Format):
-    name, group_size, stores_scales = "polar", 128, True
+    name, stores_scales = "polar", True
     model_file, own_floats = specification.MODEL_FILE_NAME, (".norms", ".channel_scales")
     verify = staticmethod(specification.verify)
     install, accept = staticmethod(loading.install), staticmethod(loading.accept)
@@ -34,10 +37,22 @@ class PolarFormat(Format):
             )
 
     def grids(
-        self, width: int, bits: Sequence[int], group_size: int | None, dtype: mx.Dtype
+        self,
+        width: int,
+        bits: Sequence[int],
+        group_size: int | None,
+        dtype: mx.Dtype,
+        gptq: bool = False,
     ) -> list[Grid]:
-        sizes = [block_size(width, group_size)] if group_size else range(32, _LARGEST_GROUP + 1, 32)
-        return [LloydMax(b, size) for b in bits for size in sizes if width % size == 0]
+        """A trellis needs no search for norms, so it takes the widest block. 8 bits has none."""
+        if not gptq:
+            return [LloydMax(b, block_size(width, group_size or 128)) for b in bits]
+        sizes = [n for n in range(32, (group_size or _WIDEST_BLOCK) + 1, 32) if width % n == 0]
+        size = max(sizes, key=lambda n: (trellis.ring_size(n), n))
+        return [(Trellis if b in trellis.BITS else LloydMax)(b, size) for b in bits]
+
+    def default_group_size(self, options: Options) -> int:
+        return _WIDEST_BLOCK if options.algorithm.gptq else 128
 
     def tensors(self, layer: Quantized) -> Tensors:
         if layer.channel_scales is None:
@@ -51,10 +66,12 @@ class PolarFormat(Format):
         layers = {
             path: {"group_size": grid.group_size, "bits": grid.bits}
             | {"channel_scales": f"{path}.channel_scales" in names}
+            | ({"window": trellis.WINDOW} if isinstance(grid, Trellis) else {})
             for path, grid in grids.items()
         }
         (folder / specification.MODEL_FILE_NAME).write_text(specification.MODEL_FILE_TEXT)
-        own = {"version": specification.VERSION, "layers": layers}
+        used = sorted({grid.bits for grid in grids.values() if isinstance(grid, Trellis)})
+        own = specification.describe(layers, {bits: trellis.codebook(bits) for bits in used})
         own["checksums"] = specification.checksums(folder)
         return config | {"model_file": self.model_file, "polar": own}
 

@@ -12,6 +12,7 @@ from ...model.layers import PackedLayer
 from ...quant import polar
 from ...quant.chunks import CHUNK, runs
 from ...quant.hadamard import rotate
+from ...quant.lloyd_max import codebook
 from . import kernel
 
 # The kernel reads a matrix once for each input, so past this many it is cheaper to decode it.
@@ -21,13 +22,22 @@ KERNEL_INPUTS = 16
 class PolarLayer(PackedLayer):
     """Weights (..., rows, n) held as `weight` words, `norms` and perhaps `channel_scales`.
 
-    It takes its shapes and bias from the layer it replaces. `dtype` is that of the model.
+    It takes its shapes and bias from the layer it replaces. `dtype` is that of the model. A
+    trellis layer has its codebook as `table`.
     """
 
-    def __init__(self, dense: nn.Module, bits: int, group_size: int, channel_scales: bool) -> None:
+    def __init__(
+        self,
+        dense: nn.Module,
+        bits: int,
+        group_size: int,
+        channel_scales: bool,
+        table: mx.array | None = None,
+    ) -> None:
         super().__init__()
         *rows, width = dense.weight.shape
         self.bits, self.group_size, self.dtype = bits, group_size, dense.weight.dtype
+        self._table = codebook(bits) if table is None else table
         self.weight = mx.zeros((*rows, width * bits // 32), mx.uint32)
         self.norms = mx.zeros((*rows, width // group_size), mx.float16)
         if channel_scales:
@@ -65,12 +75,15 @@ class PolarLayer(PackedLayer):
     def read(self, index: slice | mx.array) -> mx.array:
         return self._dequantize(self.weight[index], self.norms[index])
 
+    def has_kernel(self) -> bool:
+        return kernel.usable(self.group_size, self.bits, self._table.size)
+
     def compute_in(self, dtype: mx.Dtype) -> None:
         self.dtype = dtype
 
     def _dequantize(self, words: mx.array, norms: mx.array) -> mx.array:
         scales = self.get("channel_scales")
-        return polar.dequantize(words, norms, self.group_size, self.bits, scales)
+        return polar.dequantize(words, norms, self.group_size, self.bits, scales, self._table)
 
     def _unscale(self, x: mx.array) -> mx.array:
         return x.astype(mx.float32) / self.channel_scales if "channel_scales" in self else x
@@ -88,26 +101,27 @@ class PolarLayer(PackedLayer):
             if results:
                 # One chunk is alive at a time, yet logits that nobody reads are never computed.
                 chunk = mx.depends(chunk, results[-1:])
-            results.append(use(polar.rotated(chunk[0], chunk[1], self.group_size, self.bits), rows))
+            results.append(
+                use(
+                    polar.rotated(chunk[0], chunk[1], self.group_size, self.bits, self._table), rows
+                )
+            )
         return results
 
     def _matmul(
         self, x: mx.array, choice: mx.array | None = None, sorted_indices: bool = False
     ) -> mx.array:
-        """x (..., m, n) times the transposed matrices that `choice` (...) picks: (..., m, rows)."""
-        dtype, x = x.dtype, rotate(self._unscale(x), self.group_size)
-        words, norms = self.weight, self.norms
+        """x (..., m, n) times the transposed matrices that `choice` (...) picks, plus the bias."""
+        words, norms, bias = self.weight, self.norms, self.get("bias")
         matrices = math.prod(words.shape[:-2])
+        batch = mx.broadcast_shapes(x.shape[:-1], () if choice is None else (*choice.shape, 1))
+        if 0 < math.prod(batch) <= KERNEL_INPUTS * matrices and self.has_kernel():
+            turned = kernel.rotate(x, self.get("channel_scales"), self.group_size)
+            return kernel.matvec(turned, words, norms, self._table, choice, bias, x.dtype)
 
-        if kernel.usable(self.group_size, self.bits):
-            picks = mx.array(0, mx.uint32) if choice is None else choice[..., None]
-            batch = mx.broadcast_shapes(x.shape[:-1], picks.shape)
-            if 0 < math.prod(batch) <= KERNEL_INPUTS * matrices:
-                x = mx.broadcast_to(x, (*batch, x.shape[-1])).reshape(-1, x.shape[-1])
-                picks = mx.broadcast_to(picks, batch).flatten().astype(mx.uint32)
-                y = kernel.matvec(x, words, norms, picks, self.group_size, self.bits)
-                return y.reshape(*batch, -1).astype(dtype)
-
+        dtype, x = x.dtype, rotate(self._unscale(x), self.group_size)
+        if bias is not None:
+            bias = (bias if choice is None else bias[choice][..., None, :]).astype(dtype)
         if choice is not None and choice.size < matrices:
             words, norms, choice = words[choice], norms[choice], None
 
@@ -118,15 +132,15 @@ class PolarLayer(PackedLayer):
             y = mx.gather_mm(x, weight, rhs_indices=choice, sorted_indices=sorted_indices)
             return y.astype(dtype)
 
-        return mx.concatenate(self._map_chunks(product, words, norms), axis=-1)
+        y = mx.concatenate(self._map_chunks(product, words, norms), axis=-1)
+        return y if bias is None else y + bias
 
 
 class PolarLinear(PolarLayer):
     kind = nn.Linear
 
     def __call__(self, x: mx.array) -> mx.array:
-        y = self._matmul(x)
-        return y + self.bias.astype(y.dtype) if "bias" in self else y
+        return self._matmul(x)
 
 
 class PolarEmbedding(PolarLayer):
@@ -143,8 +157,7 @@ class PolarSwitchLinear(PolarLayer):
     kind = SwitchLinear
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        y = self._matmul(x, indices, sorted_indices)
-        return y + self.bias[indices][..., None, :].astype(y.dtype) if "bias" in self else y
+        return self._matmul(x, indices, sorted_indices)
 
 
 class PolarMultiLinear(PolarLayer):

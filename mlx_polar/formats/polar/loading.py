@@ -1,9 +1,11 @@
 """Put Polar layers in a model, and hold their weights packed or expanded."""
 
+import functools
 import logging
 import math
 import os
 import statistics
+import timeit
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,20 +15,24 @@ from ...errors import PolarError
 from ...machine import memory_limit
 from ...options import MODES
 from ...progress import gigabytes, log
-from . import kernel, specification
-from .layers import PolarLayer, PolarSwitchLinear, packed_class
+from . import specification
+from .layers import PolarLayer, PolarLinear, PolarSwitchLinear, packed_class
 
 # The share of memory that expanded weights may take. The rest is for the cache and the prompt.
 EXPANDED_SHARE = 0.6
+_TIMED_WEIGHTS = 2**27
 
 
 def install(model: nn.Module, config: dict) -> set[str]:
     modules, layers = dict(model.named_modules()), specification.layers(config)
+    codebook = functools.cache(functools.partial(specification.codebook, config))
     for path, settings in layers.items():
         packed = packed_class(dense := modules.get(path))
         if not packed or modules[path].weight.shape[-1] % settings["group_size"]:
             raise PolarError(f"config.json is damaged: {path} cannot be Polar with {settings}.")
-        model.update_modules(tree_unflatten([(path, packed(dense, **settings))]))
+        bits, size, scaled = (settings[key] for key in ("bits", "group_size", "channel_scales"))
+        layer = packed(dense, bits, size, scaled, codebook(bits) if "window" in settings else None)
+        model.update_modules(tree_unflatten([(path, layer)]))
     return set(layers)
 
 
@@ -54,6 +60,28 @@ def mode(model: nn.Module) -> str:
     return "packed" if _polar_layers(model) else "expanded"
 
 
+def _expanded_is_quicker(layers: list[PolarLayer]) -> bool:
+    """Time one token through some linear layers, enough of them not to stay in a cache."""
+    sample: list[PolarLayer] = []
+    for layer in layers:
+        if (
+            isinstance(layer, PolarLinear)
+            and sum(math.prod(m.shape) for m in sample) < _TIMED_WEIGHTS
+        ):
+            sample.append(layer)
+    if not any(layer.has_kernel() for layer in sample):
+        return True  # Without the kernel, packed weights are decoded again for each token.
+    inputs = [mx.ones((1, layer.shape[-1]), layer.dtype) for layer in sample]
+
+    def seconds(held: list[nn.Module]) -> float:
+        mx.eval(inputs, [layer.parameters() for layer in held])
+        run = [functools.partial(layer, x) for layer, x in zip(held, inputs, strict=True)]
+        return min(timeit.repeat(lambda: mx.eval([call() for call in run]), number=1, repeat=5))
+
+    packed = seconds(sample)
+    return seconds([layer.expand() for layer in sample]) < packed
+
+
 def prepare(model: nn.Module, mode: str, adapted: bool = False) -> None:
     """Expand the Polar layers or ready them to run packed, and say which."""
     if mode == "auto" and (mode := os.environ.get("MLX_POLAR_MODE") or mode) not in MODES:
@@ -73,7 +101,8 @@ def prepare(model: nn.Module, mode: str, adapted: bool = False) -> None:
         runs = mx.default_device() == mx.gpu or not any(
             isinstance(m, PolarSwitchLinear) and m.dtype != mx.float32 for _, m in layers
         )
-        chosen = "expanded" if runs and expanded <= EXPANDED_SHARE * free else "packed"
+        fits = runs and expanded <= EXPANDED_SHARE * free
+        chosen = "expanded" if fits and _expanded_is_quicker([m for _, m in layers]) else "packed"
     # Python shows warnings even where logging is not set up.
     log.log(
         logging.WARNING if mode == "auto" else logging.INFO,
@@ -84,7 +113,7 @@ def prepare(model: nn.Module, mode: str, adapted: bool = False) -> None:
         # Popping lets go of each layer's codes as soon as it is expanded.
         path, layer = layers.pop()
         if chosen == "packed":
-            kernel.usable(layer.group_size, layer.bits)
+            layer.has_kernel()
         else:
             mx.eval(layer.parameters())
             dense = layer.expand()

@@ -1,14 +1,19 @@
 """What makes a folder a Polar checkpoint."""
 
+import base64
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import mlx.core as mx
+import numpy as np
+
 from ...errors import PolarError
 from ...options import BITS
+from ...quant import trellis
 from ..format import SHARDS
 
-VERSION = 1
+VERSION = 2
 MODEL_FILE_NAME = "polar_model.py"
 # Every checkpoint ever written holds this import, so its target must keep its name.
 MODEL_FILE_TEXT = '''\
@@ -20,6 +25,27 @@ Model, ModelArgs = model_file_classes(__file__)
 '''
 
 
+def describe(layers: dict[str, dict], codebooks: dict[int, mx.array]) -> dict:
+    """config["polar"], in the oldest version that can hold it."""
+    if not codebooks:
+        return {"version": 1, "layers": layers}
+    texts = {
+        str(bits): base64.b64encode(np.array(values).astype("<f2").tobytes()).decode()
+        for bits, values in codebooks.items()
+    }
+    return {"version": 2, "layers": layers, "codebooks": texts}
+
+
+def codebook(config: dict, bits: int) -> mx.array:
+    """The trellis codebook that a checkpoint stores for a width."""
+    try:
+        stored = base64.b64decode(config["polar"]["codebooks"][str(bits)], validate=True)
+        values = np.frombuffer(stored, "<f2", 2**trellis.WINDOW)
+    except (KeyError, TypeError, ValueError) as error:
+        raise PolarError(f"config.json is damaged: it lacks the {bits}-bit codebook.") from error
+    return mx.array(values.astype(np.float32))
+
+
 def layers(config: dict) -> dict[str, dict]:
     """The checked settings of each Polar layer."""
     match config.get("polar"):
@@ -28,9 +54,9 @@ def layers(config: dict) -> dict[str, dict]:
                 f"This checkpoint has Polar format version {version}, and this mlx-polar reads "
                 f"up to version {VERSION}. Upgrade mlx-polar."
             )
-        case {"version": 1, "layers": dict(found)}:
+        case {"version": 1 | 2 as version, "layers": dict(found)}:
             for path, settings in found.items():
-                if not _valid(settings):
+                if not _valid(settings, version):
                     raise PolarError(f"config.json is damaged: Polar layer {path} has {settings}.")
             return found
     raise PolarError('config.json is damaged: its "polar" entry lacks a version or the layers.')
@@ -53,10 +79,11 @@ def verify(folder: Path, config: dict) -> None:
             )
 
 
-def _valid(settings: object) -> bool:
+def _valid(settings: object, version: int) -> bool:
     match settings:
         case {"bits": int(bits), "group_size": int(size), "channel_scales": bool(), **unknown}:
-            return bits in BITS and size > 0 and size % 32 == 0 and not unknown
+            coded = version > 1 and bits in trellis.BITS and unknown == {"window": trellis.WINDOW}
+            return bits in BITS and size > 0 and size % 32 == 0 and (coded or not unknown)
     return False
 
 

@@ -21,6 +21,14 @@ class Grid(Hashable, Protocol):
     def row_factors(self) -> tuple[str, ...]:
         """The stored tensors (rows, groups) to which a row is proportional."""
 
+    @property
+    def act_order(self) -> bool:
+        """Whether a tile's columns may be rounded in any order."""
+
+    @property
+    def scalar(self) -> "Grid":
+        """The grid of this size that rounds each weight by itself, for a quick baseline."""
+
     def nbytes(self, shape: tuple[int, ...]) -> int: ...
 
     def basis(self, weight: mx.array) -> mx.array:

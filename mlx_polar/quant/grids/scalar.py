@@ -7,6 +7,7 @@ import abc
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
@@ -24,6 +25,11 @@ _LEAF = 4
 class ScalarGrid(abc.ABC):
     bits: int
     group_size: int
+    act_order = True
+
+    @property
+    def scalar(self) -> Any:
+        return self
 
     @abc.abstractmethod
     def candidates(self, tile: mx.array, fit: Fit, trials: int) -> Candidates: ...
