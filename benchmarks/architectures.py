@@ -3,7 +3,7 @@
 `calibration` builds each of mlx-lm's types, calibrates it in both formats at 6 bits, and compares
 it with plain rounding. `transformers` has transformers build and save each type that it shares
 with mlx-lm, and compares the results' logits with its own. `vision` does that with an image, for
-mlx-vlm's types. The last two need torch. Each sweep's results are kept, and `--write` makes the
+some of mlx-vlm's types. The last two need torch. Each sweep's results are kept, and `--write` makes the
 page from them.
 """
 
@@ -23,6 +23,7 @@ import sweep
 import tiny_configs
 import transformers
 import transformers_models
+import vision_models
 
 NEUTRAL = {
     "window": {"sliding_window": 4096},
@@ -59,6 +60,7 @@ def try_saved(model_type: str, folder: Path) -> dict:
 SWEEPS: dict[str, tuple[Callable, Callable]] = {
     "calibration": (tiny_configs.model_types, sweep.try_type),
     "transformers": (transformers_models.model_types, try_saved),
+    "vision": (lambda: [*vision_models.FAMILIES], sweep.try_with_image),
 }
 
 
@@ -76,7 +78,7 @@ def rows(pairs: Iterable[tuple[str, str]]) -> str:
     )
 
 
-def page(calibration: dict, transformers_: dict) -> str:
+def page(calibration: dict, transformers_: dict, vision: dict) -> str:
     good = [name for name, r in calibration.items() if r.get("wrong") is False]
     refused = [(n, r["refused"].replace(n, "It")) for n, r in calibration.items() if "refused" in r]
     untried = [(name, f"It {reason}") for name, reason in tiny_configs.UNSUPPORTED.items()]
@@ -106,6 +108,15 @@ converter and the card say so. These are the ones that the sweep met, with its t
 | Not compared | Why |
 | --- | --- |
 {rows([*unread, *transformers_models.UNTRIED.items()])}
+
+## With images
+
+Saved by transformers and converted at 8 bits, these give transformers' logits on a prompt with an
+image, to within 6% under stock mlx-vlm:
+
+{names(name for name, r in vision.items() if r.get("wrong") is False)}.
+
+mlx-vlm's other types take the same path, and have not been tried.
 
 ## Calibrated: {len(good)} types
 

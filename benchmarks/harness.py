@@ -6,6 +6,7 @@ import os
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -80,11 +81,17 @@ class Cost:
 def timed(words: Sequence[object]) -> Cost:
     """Run a whole command, quietly unless it fails."""
     started = time.perf_counter()
+    cache = tempfile.TemporaryDirectory()  # So that no run gains from another's measurements.
     process = subprocess.Popen(
-        [*map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        [*map(str, words)],
+        env=os.environ | {"MLX_POLAR_CACHE": cache.name},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
     )
     output = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
+    cache.cleanup()
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         sys.exit(f"{output}\nFailed: {words}")

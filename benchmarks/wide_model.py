@@ -33,7 +33,6 @@ from mlx_polar import machine
 from mlx_polar.calibration import sampler
 from mlx_polar.calibration.sequential import Calibrator
 from mlx_polar.checkpoint.checkpoint import Checkpoint
-from mlx_polar.measure.benchmark import MAC_16GB
 
 NINE_B = {
     "hidden_size": 4096,
@@ -166,7 +165,10 @@ def main() -> None:
         options = {"calibration": args.calibration, "num_samples": args.num_samples}
         profile(source, options | {"target_bpw": args.target_bpw}, args.perf)
     else:
-        with machine.working(2**28), patch.object(sampler, "memory_limit", lambda: MAC_16GB):
+        with (
+            machine.working(2**28),
+            patch.object(sampler, "memory_limit", lambda: machine.mac_working_set(16e9)),
+        ):
             sampler.write(Checkpoint(source), (args.num_samples, 2), 0, mx.bfloat16)
     print(f"{time.perf_counter() - started:.0f} s, peak {peak()}")
 

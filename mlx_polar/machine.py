@@ -10,6 +10,9 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from .errors import PolarError
+
+_MACS = (8, 16, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -44,3 +47,23 @@ def working(spare_bytes: int = 2**30) -> Iterator[None]:
         if awake:
             awake.terminate()
             awake.wait()
+
+
+def mac_working_set(memory: float) -> int:
+    """About what Metal lets the GPU use, on a Mac with so many bytes."""
+    return int(memory * (2 / 3 if memory <= 36e9 else 3 / 4))
+
+
+def smallest_mac(needed: float) -> int | None:
+    """The least memory, in GB, of a Mac whose GPU can use this many bytes."""
+    return next((size for size in _MACS if needed <= mac_working_set(size * 1e9)), None)
+
+
+def check_precision() -> None:
+    """MLX reads MLX_ENABLE_TF32 at its first product, so `working` may have set it too late."""
+    x = mx.full((64, 64), 1 + 2**-14)
+    if mx.abs((x @ mx.eye(64)) - x).max() > 2**-16:
+        raise PolarError(
+            "This process multiplies float32 with 10 bits of precision, too few to calibrate. "
+            "Set MLX_ENABLE_TF32=0 in the environment before it starts."
+        )

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,17 @@ DTYPES = ("float16", "bfloat16", "float32")
 EFFORTS = ("normal", "high")
 MODES = ("auto", "packed", "expanded")
 RECIPES = ("polar-mixed",)
+SIZES = (
+    "bits",
+    "recipe",
+    "target_bpw",
+    "max_size",
+    "fit",
+    "group_size",
+    "embed_bits",
+    "layer_bits",
+)
+"""The options that choose the layout."""
 MAX_SEQUENCE_LENGTH = 32_768
 MAX_TOKENS = 2**22
 
@@ -34,6 +45,9 @@ class Options:
     recipe: str | None = None
     target_bpw: float | None = None
     max_size: int | str | None = None
+    fit: bool | str = False
+    context: int | None = None
+    adapter_path: str | Path | None = None
     effort: str = "normal"
     rotate: bool = True
     text_only: bool = False
@@ -68,6 +82,9 @@ class Options:
         self._check_combinations()
         check_range("--sequence-length", self.sequence_length, 8, MAX_SEQUENCE_LENGTH)
         check_range("--num-samples", self.sample_count, 1, MAX_TOKENS // self.sequence_length)
+        check_range("--context", self.context_tokens, 1, 2**24)
+        if isinstance(self.fit, str):
+            parse_size("--fit", self.fit)
         check_range("--seed", self.seed, 0, 2**32 - 1)
         for name, value in {"--target-bpw": self.target_bpw, "--max-size": self.max_bytes}.items():
             if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
@@ -88,16 +105,19 @@ class Options:
 
     @property
     def max_bytes(self) -> int | None:
-        return _parse_size(self.max_size) if isinstance(self.max_size, str) else self.max_size
+        return (
+            parse_size("--max-size", self.max_size)
+            if isinstance(self.max_size, str)
+            else self.max_size
+        )
+
+    @property
+    def context_tokens(self) -> int:
+        return 4096 if self.context is None else self.context
 
     @property
     def calibrated(self) -> bool:
         return bool(self.algorithm.streams)
-
-    @property
-    def keeps_hidden_states(self) -> bool:
-        """Whether the stream and the last norm's output must mean what they do in the source."""
-        return self.mtp or not self.rotate
 
     @property
     def thorough(self) -> bool:
@@ -106,12 +126,16 @@ class Options:
     @property
     def sized(self) -> bool:
         """Whether bits are chosen for each layer to meet a size."""
-        return self.target_bpw is not None or self.max_size is not None
+        return self.target_bpw is not None or self.max_size is not None or bool(self.fit)
 
     @property
     def measured(self) -> bool:
         """Whether the conversion needs each layer's sensitivity."""
         return self.sized or self.thorough
+
+    def without_sizes(self) -> "Options":
+        """The same, with every choice of bits back at its default."""
+        return replace(self, **{name: getattr(Options, name) for name in (*SIZES, "effort")})
 
     def given(self, *names: str) -> list[str]:
         """The flags of those options that are not at their defaults."""
@@ -125,12 +149,12 @@ class Options:
         )
 
     def _check_combinations(self) -> None:
-        if widths := self.given("bits", "recipe", "target_bpw", "max_size"):
+        if widths := self.given("bits", "recipe", "target_bpw", "max_size", "fit"):
             refuse(widths[1:], f"{widths[0]}: each sets the bits")
         if self.sized:
             refuse(self.given("group_size"), f"{widths[0]}, which chooses the group sizes")
         if not self.algorithm.gptq:
-            tuning = self.given("target_bpw", "max_size", "effort")
+            tuning = self.given("target_bpw", "max_size", "fit", "effort")
             refuse(tuning, f"--method {self.method}; it needs --method cec")
         if not self.calibrated:
             refuse(self.given("calibration"), f"--method {self.method}, which does not calibrate")
@@ -156,9 +180,9 @@ def flag(name: str) -> str:
     return "--no-rotate" if name == "rotate" else "--" + name.replace("_", "-")
 
 
-def _parse_size(text: str) -> int:
+def parse_size(name: str, text: str) -> int:
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(I?))?B?", text.strip().upper())
     if not match:
-        raise PolarError(f"--max-size must be a size such as 4.8GB or 700MB, not {text!r}.")
+        raise PolarError(f"{name} must be a size such as 4.8GB or 700MB, not {text!r}.")
     power = " KMGT".index(match[2] or " ")
     return round(float(match[1]) * (1024 if match[3] else 1000) ** power)

@@ -16,6 +16,18 @@ import tiny_models
 from support import QUICK, prose
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_users_cache(tmp_path_factory):
+    os.environ["MLX_POLAR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """Each test starts with nothing measured."""
+    monkeypatch.setenv("MLX_POLAR_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """A tiny untied Llama in bfloat16. Tests must not change it."""

@@ -60,10 +60,11 @@ def test_an_error_is_one_line(tmp_path):
 
 def test_a_dry_run_prints_the_plan(llama, tmp_path, capsys):
     out = str(tmp_path / "out")
-    main(
-        ["convert", "--model", str(llama), "--mlx-path", out, "--dry-run", "--layer-bits", "lm_*=6"]
-    )
-    assert ["lm_head", "6", "64"] in [line.split() for line in capsys.readouterr().out.splitlines()]
+    line = ["convert", "--model", str(llama), "--mlx-path", out, "--dry-run", *QUICK]
+    main([*line, "--layer-bits", "lm_*=6"])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["lm_head", "1", "6", "64"] in rows and ["mlp.up_proj", "2", "4", "64"] in rows
+    assert [row[-2:] for row in rows if row[:1] == ["4.5"]] == [["8", "GB"]]
     assert not list(tmp_path.iterdir())
 
 

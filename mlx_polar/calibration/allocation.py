@@ -4,19 +4,21 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-_STEPS = 2**17
-"""Sizes are counted in this many steps, rounding up."""
-
 
 def allocate(
-    sizes: Mapping[str, Sequence[int]], costs: Mapping[str, Sequence[float]], room: int, slack: int
+    sizes: Mapping[str, Sequence[int]],
+    costs: Mapping[str, Sequence[float]],
+    room: int,
+    slack: int,
+    steps: int = 2**17,
 ) -> dict[str, int]:
     """Each layer's best option, with sizes that add up to at most `room`.
 
-    Where some choice leaves less than `slack` unused, the result does too.
+    Where some choice leaves less than `slack` unused, the result does too. Sizes are counted in
+    so many `steps`, rounding up.
     """
     spare = room - sum(min(options) for options in sizes.values())
-    step = max(spare / _STEPS, 1)
+    step = max(spare / steps, 1)
     limit = int(spare / step)
     best = np.full(limit + 1, np.inf)  # The least cost at each exact extra size.
     best[0] = 0

@@ -41,10 +41,11 @@ class Choices:
         options: Options,
         format: Format,
         dtype: mx.Dtype,
-        towers: Mapping[str, Grid],
+        fixed: Mapping[str, Grid],
     ):
-        """`towers` has the grids of those of the towers' layers that do not stay in floats."""
-        self.towers = towers
+        """`fixed` grids are not chosen here: a rounded tower's, or the source's own."""
+        self.fixed = fixed
+        self.towers = {path: fixed[path] for path in fixed.keys() & network.tower_layers}
         self.network, self.options, self.format, self.dtype = network, options, format, dtype
         self.grids: dict[str, list[Grid]] = {}
         self.kept: dict[str, Kept] = {}
@@ -56,9 +57,14 @@ class Choices:
         )
         for path, layer in network.layers.items():
             rule, width = network.rules[path], layer.shape[-1]
-            if path in towers:
-                self.grids[path] = [towers[path]]
-            if width % 32 or not (rule or path in pins) or path in network.tower_layers:
+            if path in fixed:
+                self.grids[path] = [fixed[path]]
+            if (
+                width % 32
+                or not (rule or path in pins)
+                or path in fixed
+                or path in network.tower_layers
+            ):
                 continue
             own = rule if isinstance(rule, dict) else {}
             if options.sized and layer.size > _NEGLIGIBLE * network.size / len(network.blocks):

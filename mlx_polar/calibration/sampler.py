@@ -15,7 +15,7 @@ from ..model.intercept import replaced
 from ..model.kernels import substitutes
 from ..model.layers import kind_of
 from ..model.network import Network
-from ..model.sizes import cache_bytes
+from ..model.sizes import cache_bytes, nbytes
 from ..model.vision import TEXT, Prompt, remembering
 from ..progress import Progress, log
 from . import sampling
@@ -40,13 +40,18 @@ class Sampler:
 
 def choose(source: Checkpoint) -> Sampler:
     weights, room = source.meta.size, memory_limit()
-    whole = 4 * weights if mx.default_device() == mx.cpu else source.nbytes
+    whole = 4 * weights if mx.default_device() == mx.cpu else _held_bytes(source)
     if whole <= 0.4 * room:
         return Sampler(None, whole)
     for bits in (4, 3):
-        if (size := min(weights * (bits + 0.5) / 8, source.nbytes)) <= 0.6 * room:
+        if (size := min(weights * (bits + 0.5) / 8, _held_bytes(source))) <= 0.6 * room:
             return Sampler(bits, size)
     return Sampler(None, None)
+
+
+def _held_bytes(source: Checkpoint) -> int:
+    """More than its files, if they are in FP8 or an adapter is fused into quantized layers."""
+    return nbytes(source.model().parameters())
 
 
 def write(source: Checkpoint, shape: tuple[int, int], seed: int, dtype: mx.Dtype) -> np.ndarray:

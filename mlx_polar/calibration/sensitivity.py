@@ -9,7 +9,7 @@ import copy
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -37,11 +37,11 @@ UNCANCELLED = 0.5
 class Sensitivity:
     """Measures on one clean stream, which it advances through the model and then walks back."""
 
-    def __init__(self, stream: Stream, choices: Mapping[str, Sequence[Grid]], ranks: Ranks):
-        self.stream, self.choices, self.ranks = stream, choices, ranks
+    def __init__(self, stream: Stream, paths: Collection[str], ranks: Ranks):
+        self.stream, self.paths, self.ranks = stream, paths, ranks
         self.count = ranks.sum(mx.array(float(sum(t.size for t in stream.tokens.values())))).item()
         self.costs: dict[str, mx.array] = defaultdict(lambda: mx.array(0.0))
-        """The predicted KL of each of a layer's choices."""
+        """Each layer's sensitivity: the predicted KL for a relative squared error of 1."""
         self.entry_energy: dict[str, mx.array] = defaultdict(lambda: mx.array(0.0))
 
     def head(self, seed: int) -> None:
@@ -71,13 +71,13 @@ class Sensitivity:
                 mx.eval(sums, pulled)
             cotangent = mx.concatenate(pulled).reshape(states.shape)
             self.stream.store_gradient(batch, mx.vjp(final, [hidden], [cotangent])[1][0])
-        if path in self.choices:
+        if path in self.paths:
             self._price(path, self.ranks.sum(sums))
 
     def block(self, index: int) -> Tensors:
         """Take the gradients back through a block. Gives A for its two-sided layers."""
         network, stages = self.stream.network, self.stream.survey.stages[index]
-        paths = [p for p in network.layers_in(network.blocks[index]) if p in self.choices]
+        paths = [p for p in network.layers_in(network.blocks[index]) if p in self.paths]
         # Metal's recurrent kernels have no gradient; in training mode mlx-lm does without them.
         for module in network.modules_in(network.blocks[index]).values():
             module.train(not isinstance(module, nn.Dropout))
@@ -105,21 +105,17 @@ class Sensitivity:
         return {path: s["outputs"] for path, s in sums.items() if s["outputs"].ndim == 2}
 
     def finish(self) -> Tensors:
-        """Every layer's costs, the same on all ranks."""
+        """Every layer's sensitivity, the same on all ranks."""
         network = self.stream.network
         entry = {path: self.entry_energy[path] * UNCANCELLED for path in network.outer_layers}
         self._price_plainly(self.ranks.sum(entry))
-        costs = {
-            path: self.costs[path] + mx.zeros(len(self.choices[path])) for path in self.choices
-        }
+        costs = {path: self.costs[path] for path in sorted(self.paths)}
         return {p: c / self.ranks.size for p, c in self.ranks.sum(costs).items()}
 
     def _price_plainly(self, energies: Mapping[str, mx.array]) -> None:
         """Price layers that are rounded without feedback, whose output gets plain noise."""
-        for path in energies.keys() & self.choices.keys():
-            self.costs[path] = (
-                self.costs[path] + self._noise(path) * energies[path] / 2 / self.count
-            )
+        for path in energies.keys() & self.paths:
+            self.costs[path] = self.costs[path] + energies[path] / 2 / self.count
 
     def _backward(self, index: int, batch: int, paths: list[str]) -> list[tuple]:
         """Each layer call's path, input, output and gradient."""
@@ -171,20 +167,17 @@ class Sensitivity:
         inputs = _left_over(sums["inputs"], columns, 0.04)
         outputs = _left_over(sums["outputs"], variance, two_sided.DAMPING)
         cost = sums["mass"] / 2 / self.count * inputs * outputs
-        self.costs[path] = self.costs[path] + cost * self._noise(path)
+        self.costs[path] = self.costs[path] + cost
         mx.eval(self.costs[path])
-
-    def _noise(self, path: str) -> mx.array:
-        """The relative squared error of each of a layer's choices."""
-        return mx.array([_gaussian_noise(grid) for grid in self.choices[path]])
 
 
 @functools.cache
-def _gaussian_noise(grid: Grid) -> float:
-    sample = mx.random.normal((2**17 // grid.group_size, grid.group_size), key=mx.random.key(0))
-    noise = (grid.dequantize(grid.round_alone(sample)) - sample).square().mean().item()
+def noise(grid: Grid) -> float:
+    """A grid's relative squared error, measured on normal weights."""
+    sample = mx.random.normal((2**16 // grid.group_size, grid.group_size), key=mx.random.key(0))
+    error = (grid.dequantize(grid.round_alone(sample)) - sample).square().mean().item()
     # Error that is fed back widens the later weights, which tells at 2 and 3 bits.
-    return noise * (1 + 4 * noise)
+    return error * (1 + 4 * error)
 
 
 def _zero_sums(shape: tuple[int, ...], two_sided: bool) -> Tensors:

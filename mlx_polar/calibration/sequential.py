@@ -11,6 +11,7 @@ from ..model.peaks import SAFE, Overflow, Peaks
 from ..model.scoring import relative_error
 from ..model.wiring import Stage
 from ..quant.quantized import Quantized, by_runs
+from . import refit
 from .expert_statistics import expert_statistics
 from .solver import Solver
 from .statistics import Observer, Statistics
@@ -90,6 +91,8 @@ class Calibrator:
 
     def _alone(self, path: str) -> Quantized:
         grid, layer = self.solver.grids[path], self.solver.network.layers[path]
+        if stored := self.solver.ranges.get(path):
+            return refit.nearest(layer, grid, stored)
         return by_runs(layer, grid, grid.round_alone if self.method.gptq else None)
 
     def _final_states(self, open_network: Callable[[], Network]) -> Statistics:

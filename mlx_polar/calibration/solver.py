@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from ..formats.format import Format
 from ..model.folds import Fold
-from ..model.layers import Layer
+from ..model.layers import Layer, Ranges
 from ..model.network import Network
 from ..model.peaks import Peaks
 from ..quant import scales
@@ -20,6 +20,7 @@ from ..quant.hadamard import signs
 from ..quant.linalg import ridge
 from ..quant.quantized import Quantized, by_runs
 from ..quant.two_sided import round_two_sided
+from . import refit
 from .ranks import Ranks
 from .statistics import Statistics
 
@@ -37,6 +38,7 @@ class _Problem:
     damping: mx.array
     scales: mx.array | None
     """(batch, n)"""
+    first_expert: int
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Solver:
     thorough: bool
     output_hessians: Mapping[str, mx.array]
     """For the layers that are rounded two-sided."""
+    ranges: Mapping[str, Ranges]
+    """For the layers that must stay on the grid that the source has."""
     peaks: Peaks | None = None
     """Of the block's activations, if the checkpoint will compute in float16."""
 
@@ -122,13 +126,13 @@ class Solver:
             weight = weight if term is None else weight + term[batch, rows]
             return weight if s is None else weight * s[batch, None]
 
-        return _Problem(target, hessian, damping, s)
+        return _Problem(target, hessian, damping, s, experts.start)
 
     def _scales(self, path: str, fold: Fold | None, choose: Callable) -> mx.array | None:
         """The chosen scales as they can be stored or folded, or None if they can be neither."""
         if self.format.stores_scales:
             return choose(lambda values: values).astype(mx.float16).astype(mx.float32)
-        if fold is None:
+        if fold is None or self.ranges:
             return None
         s = choose(fold.pool)
         if self.peaks:
@@ -148,7 +152,9 @@ class Solver:
             members = [path for path in paths if kinds[path] == (size, act_order)]
             hessian = self.grids[members[0]].hessian(problem.hessian[batch])
             factor = factorize(hessian, size, problem.damping[batch], act_order)
-            solved |= self._round_layers(members, factor, read)
+            for path in self.ranges.keys() & members:
+                solved[path] = self._refit(path, factor, read, problem.first_expert + batch.start)
+            solved |= self._round_layers([p for p in members if p not in self.ranges], factor, read)
         return solved
 
     def _round_layers(self, paths: list[str], factor: Factor, read: Callable) -> dict[str, Tensors]:
@@ -172,6 +178,20 @@ class Solver:
                 solved[path] = {name: x[:, stop - height : stop] for name, x in tensors.items()}
         mx.eval(solved)
         return solved
+
+    def _refit(self, path: str, factor: Factor, read: Callable, first: int) -> Tensors:
+        stored, (batch, n), layer = self.ranges[path], factor.order.shape, self.network.layers[path]
+        ranges = [
+            x[first : first + batch] if layer.is_routed else x[None]
+            for x in (stored.scales, stored.biases)
+        ]
+        parts = (
+            refit.refit(
+                read(path, rows), factor, self.grids[path].scalar, [x[:, rows] for x in ranges]
+            )
+            for rows in runs((layer.shape[-2], batch * n), min(RUN, RUN_ROWS * n))
+        )
+        return join(parts, 1)
 
     def _round_rows(self, factor: Factor, grid: Grid, weight: mx.array) -> Tensors:
         trials = 7 if self.thorough else 3

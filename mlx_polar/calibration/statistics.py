@@ -10,9 +10,6 @@ from ..model.wiring import Stage
 from .ranks import Ranks
 from .streams import Stream
 
-SINK = float(__import__("os").environ.get("SINK", 1))
-"""A window's first token is the attention sink, which all the others read. It counts this often."""
-
 
 @dataclass(frozen=True)
 class Statistics:
@@ -77,9 +74,6 @@ class Observer:
                 # The few tokens with huge activations must not dominate.
                 weight = mx.rsqrt(aim.square().mean(-1, keepdims=True) + 1e-12)
                 x, gap = x * weight, (aim - _rows(stream_of(after))) * (weight / stage.gain)
-            if SINK != 1 and len(x) % (length := seen[path][0].shape[-2]) == 0:
-                weight = mx.where(mx.arange(len(x)) % length == 0, SINK**0.5, 1)[:, None]
-                x, gap = x * weight, gap * weight
             hessian, other = mx.addmm(hessian, x.T, x), mx.addmm(other, gap.T, x)
             mx.eval(hessian, other)
         hessian, other = self.ranks.sum([hessian[None], other[None]])

@@ -16,6 +16,7 @@ from ..errors import PolarError
 from ..machine import chip
 from ..model.network import Network
 from . import download, loader, source, vision
+from .adapter import Adapter
 
 
 class Checkpoint:
@@ -29,9 +30,10 @@ class Checkpoint:
         trust_remote_code: bool = False,
         as_shipped: bool = False,
         towers: bool = False,
+        adapter: Adapter | None = None,
     ):
         """It is opened with mlx-vlm if `towers` are wanted and it has them, or if mlx-lm cannot."""
-        self.name, self.trust_remote_code = str(name), trust_remote_code
+        self.name, self.trust_remote_code, self.adapter = str(name), trust_remote_code, adapter
         self.format = formats.stored_in(config := source.preview(name, revision, trust_remote_code))
         self.folder = download.locate(name, revision)
         self._translated = not (as_shipped and self.format.stock)
@@ -47,6 +49,13 @@ class Checkpoint:
 
     def model(self) -> nn.Module:
         """A new lazy model, as mlx-lm loads it."""
+        model = self.base_model()
+        if self.adapter:
+            self.adapter.fuse_modules(model)
+        return model
+
+    def base_model(self) -> nn.Module:
+        """The same without an mlx-lm adapter."""
         return self._open()[0]
 
     def network(self) -> Network:
@@ -54,7 +63,7 @@ class Checkpoint:
 
     def _open(self) -> tuple[nn.Module, dict]:
         return loader.open_model(
-            self.folder, self.trust_remote_code, None, self._translated, self.towers
+            self.folder, self.trust_remote_code, None, self._translated, self.towers, self.adapter
         )
 
     @functools.cached_property
@@ -78,13 +87,16 @@ class Checkpoint:
     def identity(self) -> list:
         """Changes whenever one of its files does, or what would compute with it."""
         read = (".safetensors", ".json", ".jinja", ".model", ".tiktoken", ".py")
+        folders = [self.folder, *([self.adapter.folder] if self.adapter else [])]
         stats = {
-            file.name: file.stat() for file in sorted(self.folder.iterdir()) if file.suffix in read
+            f.absolute(): f.stat()
+            for home in folders
+            for f in sorted(home.iterdir())
+            if f.suffix in read
         }
         return [
             [__version__, mx.__version__, mlx_lm.__version__, transformers.__version__, chip()],
             self.towers and importlib.metadata.version("mlx-vlm"),
-            str(self.folder.resolve()),
             [(n, s.st_size, s.st_mtime_ns) for n, s in stats.items()],
         ]
 

@@ -12,7 +12,7 @@ from ..formats.format import SHARDS
 
 _SMALL_FILES = [
     *("*.json", "*.py", "*.model", "*.tiktoken", "*.txt", "*.jinja"),
-    *("LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
+    *("LICEN[CS]E*", "NOTICE*", "USE_POLICY*", "README.md"),
 ]
 # Subfolders hold other formats of the same model, apart from further chat templates.
 _SUBFOLDERS = [f"*/*.{suffix}" for suffix in ("json", "py", "model", "txt", "safetensors")]

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from .. import formats
 from ..errors import PolarError, one_line
 from ..options import MODES, check_choice
 from ..progress import log
+from ..quant.chunks import Tensors
 from . import download, source, vision
+from .adapter import Adapter
 from .translation.guard import ignored_settings
 from .translation.tensors import EMBEDDING, HEAD, find, translate
 
@@ -63,6 +66,7 @@ def open_model(
     model_config: dict | None = None,
     translated: bool = True,
     towers: bool = False,
+    adapter: Adapter | None = None,
 ) -> tuple[nn.Module, dict]:
     """A fresh lazy model, with any Polar layers packed, and a config that agrees with it.
 
@@ -74,7 +78,10 @@ def open_model(
     tensors = source.tensors(folder)
     floats = source.check_quantization(folder, stated, {k: v[1] for k, v in tensors.items()})
     config = stated | ({"quantization": None, "quantization_config": None} if floats else {})
-    head, embedding = find(HEAD, tensors), find(EMBEDDING, tensors)
+    head, embedding = (
+        find(HEAD, [*tensors, *(adapter.names if adapter and adapter.peft else [])]),
+        find(EMBEDDING, tensors),
+    )
 
     def head_differs() -> bool:
         names = [f"{head}.weight", f"{embedding}.weight"]
@@ -85,6 +92,13 @@ def open_model(
 
     declared = (config | (config.get("text_config") or {})).get(_TIED)
     config = _with_tie(config, head is None or (bool(declared) and not head_differs()))
+    if adapter and adapter.peft and not floats:
+        raise PolarError("A PEFT adapter needs the unquantized model that it was trained on.")
+
+    def read_weights() -> Tensors:
+        weights = source.read_weights(folder, stated)
+        return adapter.fuse_tensors(weights) if adapter else weights
+
     own_file = {"model_file": None} if formats.stored_in(config).model_file else {}
     if not towers and not source.has_text_model(config):
         raise PolarError(f"Only mlx-vlm has the type {config['model_type']!r}, with its tower.")
@@ -92,14 +106,13 @@ def open_model(
         if towers and not translated:
             model, loaded = vision.load_stock(folder), config
         elif towers:
-            weights = source.read_weights(folder, stated)
-            model, loaded = vision.load_translated(folder, config, weights), config
+            model, loaded = vision.load_translated(folder, config, read_weights()), config
         else:
             model, loaded = load_model(
                 folder,
                 lazy=True,
                 model_config=copy.deepcopy(config | own_file),  # Some models edit theirs.
-                get_model_classes=lambda config: _classes(folder, stated),
+                get_model_classes=lambda config: _classes(folder, stated, read_weights),
                 trust_remote_code=trust_remote_code,
             )
     except PolarError:
@@ -161,7 +174,9 @@ def model_file_classes(model_file: str) -> tuple[type, type]:
     config = source.read_config(folder)
     source.tensors(folder)
     formats.stored_in(config).verify(folder, config)
-    model_class, args_class = _classes(folder, config, "auto")
+    model_class, args_class = _classes(
+        folder, config, lambda: source.read_weights(folder, config), "auto"
+    )
 
     class ModelArgs:
         @staticmethod
@@ -175,7 +190,9 @@ def model_file_classes(model_file: str) -> tuple[type, type]:
     return model_class, ModelArgs
 
 
-def _classes(folder: Path, config: dict, mode: str | None = None) -> tuple[type, Any]:
+def _classes(
+    folder: Path, config: dict, read_weights: Callable[[], Tensors], mode: str | None = None
+) -> tuple[type, Any]:
     """mlx-lm's classes, with hooks for `load_model` that are gone once the weights are in."""
     stock, args_class = _get_classes(config)
     format, layers = formats.stored_in(config), set()
@@ -186,7 +203,7 @@ def _classes(folder: Path, config: dict, mode: str | None = None) -> tuple[type,
             layers.update(format.install(self, config))
 
         def sanitize(self, weights: dict) -> dict:
-            weights = source.read_weights(folder, config)
+            weights = read_weights()
             # Some architectures rescale any weight that has no `scales`, which would ruin codes.
             codes = {name: w for name, w in weights.items() if name.rpartition(".")[0] in layers}
             own = super().sanitize if hasattr(stock, "sanitize") else dict

@@ -164,6 +164,8 @@ def _foreign(config: dict) -> dict:
 
 
 def _other_format(folder: Path) -> str:
+    if (folder / "adapter_config.json").exists():
+        return "It holds only an adapter: give it as --adapter-path, and its base model as --model."
     if any(folder.glob("*.gguf")):
         return f"It holds GGUF, which mlx-lm cannot read. {_USE_ORIGINAL}"
     if any(file.suffix in (".bin", ".pt", ".pth") for file in folder.glob("*")):

@@ -40,12 +40,13 @@ class Workspace:
         """Only what is `lasting` may be used after a restart."""
         mx.eval(tensors)
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.remove(name)
-        mx.save_safetensors(self.file(name), tensors)
+        # Conversions that share the cache may save one name at once.
+        mx.save_safetensors(draft := self.file(f"draft-{os.getpid()}"), tensors)
         if lasting:
-            self._seal(name).write_bytes(_checksum(self.file(name)))
-            _flush(self.file(name))
+            self._seal(name).write_bytes(_checksum(draft))
+            _flush(draft)
             _flush(self._seal(name))
+        draft.replace(self.file(name))
 
     def remove(self, pattern: str) -> None:
         for suffix in ("crc", "safetensors"):
@@ -66,6 +67,10 @@ class Workspace:
 
     def clear(self) -> None:
         shutil.rmtree(self.folder)
+
+
+def digest(identity: object) -> str:
+    return hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()[:16]
 
 
 def check_output(path: str | Path) -> Path:
@@ -101,7 +106,7 @@ def workspace(out: Path, identity: object, rank: int) -> Iterator[Workspace]:
     Success deletes all work for the output. Anything else keeps what can be resumed.
     """
     root = work_root(out, rank)
-    folder = root / hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()[:16]
+    folder = root / digest(identity)
     root.mkdir(parents=True, exist_ok=True)
     lock = os.open(root, os.O_RDONLY)
     try:
@@ -119,8 +124,8 @@ def workspace(out: Path, identity: object, rank: int) -> Iterator[Workspace]:
             if isinstance(error, RuntimeError) and not str(error).startswith(("[write", "[save")):
                 raise
             raise PolarError(
-                f"Could not write in {root} ({error}). If the disk is full, free some space: "
-                "the same command goes on where this one stopped."
+                f"Could not write the work for {out} ({error}). If the disk is full, "
+                "free some space: the same command goes on where this one stopped."
             ) from error
         finally:
             for empty in (folder, root):

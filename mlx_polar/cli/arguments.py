@@ -54,6 +54,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", "--hf-path", required=True, help="A hub id or a folder.")
     add("--revision", help="The hub model's branch, tag or commit.")
+    add("--adapter-path", metavar="FOLDER", help="An mlx-lm or PEFT LoRA adapter to fuse first.")
     add("--mlx-path", help="The new folder to write (default: mlx_model).")
     add(
         "--method",
@@ -72,13 +73,21 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add("--text-only", action="store_true", help="Leave out a vision-language model's towers.")
     add("--mtp", action="store_true", help="Also write the source's draft head, as MLX_PATH-mtp.")
     add("--dtype", choices=options.DTYPES, help="For scales and norms (default: the source's).")
-    add("--dry-run", action="store_true", help="Print the plan and write nothing.")
+    add("--dry-run", action="store_true", help="Print the plan, and what other sizes would give.")
     add("--upload-repo", metavar="REPO", help="Publish the result under this hub id.")
 
     add = parser.add_argument_group("size").add_argument
-    add("--bits", type=int, choices=options.BITS, help="Default: 4, or 5 for polarquant.")
+    add("-q", "--quantize", action=_Ignored, help="As for mlx_lm.convert. It is always on.")
+    add(
+        "--bits",
+        "--q-bits",
+        type=int,
+        choices=options.BITS,
+        help="Default: 4, or 5 for polarquant.",
+    )
     add(
         "--group-size",
+        "--q-group-size",
         type=int,
         choices=options.GROUP_SIZES,
         help="Weights that share a scale (default: 64; 128 for rdq; up to 768 for polar).",
@@ -86,6 +95,14 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add("--embed-bits", type=int, choices=options.BITS, help="For the embedding and the head.")
     add("--target-bpw", type=float, metavar="BPW", help="Choose each layer's bits to average this.")
     add("--max-size", metavar="SIZE", help="The same, for weights of at most, say, 4.8GB.")
+    add(
+        "--fit",
+        nargs="?",
+        const=True,
+        metavar="MEMORY",
+        help="The same, for the best model that runs here, or on a Mac with, say, 24GB.",
+    )
+    _number(add, "--context", "Tokens that must fit beside the weights (default: 4096).")
     add(
         "--layer-bits",
         action=_Pins,
@@ -148,6 +165,14 @@ def _models(parser: argparse.ArgumentParser) -> Callable:
 
 def _number(add: Callable, flag: str, help: str) -> None:
     add(flag, type=int, metavar="N", help=help)
+
+
+class _Ignored(argparse.Action):
+    def __init__(self, *args: Any, **options: Any):
+        super().__init__(*args, **options | {"nargs": 0})
+
+    def __call__(self, *args: Any, **options: Any) -> None:
+        pass
 
 
 class _Pins(argparse.Action):

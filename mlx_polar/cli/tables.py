@@ -1,5 +1,7 @@
 """Each command's result, for people."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ..progress import gigabytes
@@ -8,9 +10,7 @@ from ..progress import gigabytes
 def convert(report: dict, settings: dict) -> str:
     size = f"{gigabytes(report['size_bytes'])}, {report['bpw']:.3f} bits per weight"
     if settings.get("dry_run"):
-        rows = [(path, *layout.values()) for path, layout in report["layers"].items()]
-        rows += [(path, "-", "-") for path in report["unquantized"]]
-        return f"{table(('Layer', 'Bits', 'Group'), rows)}\n\nThe plan takes {size}."
+        return _dry_run(report, size)
     if report["path"] is None:
         return "This rank is done. Rank 0 writes the checkpoint."
     lines = [f"Wrote {report['path']}: {size}."]
@@ -28,6 +28,35 @@ def convert(report: dict, settings: dict) -> str:
             f"{report['image_rtn_kl_error']:.4f}."
         )
     return "\n".join(lines)
+
+
+def _dry_run(report: dict, size: str) -> str:
+    kinds: dict[str, list[dict]] = {}
+    for path, layout in report["layers"].items():
+        kinds.setdefault(re.sub(r".*\.\d+\.", "", path), []).append(layout)
+
+    def tally(layouts: list[dict], key: str) -> str:
+        counts = sorted(Counter(layout[key] for layout in layouts).items())
+        return ", ".join(
+            f"{value} (x{count})" if counts[1:] else str(value) for value, count in counts
+        )
+
+    plan = [(kind, len(v), tally(v, "bits"), tally(v, "group_size")) for kind, v in kinds.items()]
+    sizes = [
+        (row["bpw"], gigabytes(row["size_bytes"]), f"{row['kl']:.3g}")
+        + (f"{row['mac_gb']} GB" if row["mac_gb"] else "none",)
+        for row in report["sizes"]
+    ]
+    kl = (
+        ""
+        if report["predicted_kl"] is None
+        else f", with a predicted KL of {report['predicted_kl']:.3g}"
+    )
+    sections = [table(("--target-bpw", "Size", "Predicted KL", "Smallest Mac"), sizes)] * bool(
+        sizes
+    )
+    sections.append(table(("Kind of layer", "Count", "Bits", "Group"), plan))
+    return "\n\n".join([*sections, f"This plan takes {size}{kl}."])
 
 
 def evaluate(rows: list[dict], settings: dict) -> str:

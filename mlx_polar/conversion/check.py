@@ -30,7 +30,7 @@ class WorseThanPlain(Exception):
 
 
 def check(
-    job: Job, folder: Path, plan: Plan, samples: Samples | None, streams: list[mx.array]
+    job: Job, folder: Path, plan: Plan, samples: Samples | None, streams: Sequence[mx.array]
 ) -> dict:
     """The checkpoint's figures. A broken one's work is deleted: it would only break again."""
     try:
@@ -70,7 +70,7 @@ def _reload(job: Job, folder: Path) -> Checkpoint:
 
 
 def _compare(
-    job: Job, result: Checkpoint, tokens: mx.array, plan: Plan, streams: list[mx.array]
+    job: Job, result: Checkpoint, tokens: mx.array, plan: Plan, streams: Sequence[mx.array]
 ) -> dict[str, float]:
     """`FIGURES` on held-back tokens. `streams` carried their first row, if it was calibrated."""
     log.info("Checking the result")

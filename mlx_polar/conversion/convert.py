@@ -4,19 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..calibration.plan import Plan
 from ..checkpoint import draft_head, hub
 from ..model.peaks import Overflow
-from ..model.survey import surveyed
 from ..options import Options
 from ..progress import log
-from . import output, preflight
-from .bits import choose_bits
+from . import bits, output, preflight
 from .check import WorseThanPlain
 from .job import Job
+from .measurements import Measurements
 from .passes import Calibration, round_plainly
-from .rotation import choose_rotation
-from .samples import Given, Samples, calibration_data, probe_tokens
+from .preview import preview
+from .samples import Given
 
 
 def convert(model: str | Path, mlx_path: str | Path = "mlx_model", **settings: Any) -> dict:
@@ -35,39 +33,30 @@ def convert(model: str | Path, mlx_path: str | Path = "mlx_model", **settings: A
     if job.options.dry_run or job.ranks.rank:
         return report
     if job.options.mtp:
-        bits = job.options.uniform_bits if report["layers"] else None
-        draft_head.write(job.source.folder, job.out, bits, job.options.group_size or 64)
+        width = job.options.uniform_bits if report["layers"] else None
+        draft_head.write(job.source.folder, job.out, width, job.options.group_size or 64)
     if job.options.upload_repo:
         hub.upload(job.out, job.options.upload_repo, job.source.name)
     return report | {"path": str(mlx_path)}
 
 
 def _quantize(job: Job, given: Given) -> dict:
-    options, plan = job.options, job.choices.smallest
-    if not options.calibrated or (options.dry_run and not options.sized):
-        return _round_plainly(job, plan, None)
-
-    # Probe the model for its stages, its folds and the layers that write to the residual stream.
-    survey = surveyed(job.source.network, probe_tokens(job.source), job.format.stock)
-    survey = survey.without_last_fold() if options.keeps_hidden_states else survey
-    samples = calibration_data(job, given)
-    rotation = choose_rotation(job, survey, samples)
-    plan = choose_bits(job, survey, rotation, samples)
+    options, plan, measured = job.options, job.choices.smallest, Measurements(job, given)
+    if options.sized:
+        plan = bits.choose_bits(job.choices, measured.sensitivities, job.choices.limit)
+        log.info(f"Predicted KL {bits.predicted_kl(plan, measured.sensitivities):.4f}")
     if options.dry_run:
-        return output.describe(job, plan, rotation)
+        return preview(job, plan, measured)
+    if not options.calibrated:
+        round_plainly(job, plan)
+        return output.write(job, plan)
 
-    calibration = Calibration(job, survey, plan, samples)
-    rotation = calibration.embedding(rotation)
-    streams = calibration.blocks(rotation)
+    calibration = Calibration(job, measured.survey, plan, measured.samples)
+    rotation = calibration.embedding(measured.rotation)
+    streams = calibration.blocks(rotation, measured.output_hessians)
     try:
-        return output.write(job, plan, rotation, samples, streams)
+        return output.write(job, plan, rotation, measured.samples, streams)
     except WorseThanPlain as worse:
         log.warning("Calibration gave a KL of %.3g, so plain rounding (%.3g) is used.", *worse.args)
-        return _round_plainly(replace(job, work=job.work.within("plain")), plan, samples)
-
-
-def _round_plainly(job: Job, plan: Plan, samples: Samples | None) -> dict:
-    if job.options.dry_run:
-        return output.describe(job, plan, None)
-    round_plainly(job, plan)
-    return output.write(job, plan, None, samples, [])
+        round_plainly(job := replace(job, work=job.work.within("plain")), plan)
+        return output.write(job, plan, samples=measured.samples)

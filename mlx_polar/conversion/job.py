@@ -31,6 +31,8 @@ class Job:
     choices: Choices
     ranks: Ranks
     work: Workspace
+    cache: Workspace
+    """What other conversions of this source, on the same calibration data, can use too."""
     probe: ImageProbe | None
     """If the model takes pictures."""
 
@@ -47,6 +49,19 @@ class Job:
     def last_names(self) -> list[str]:
         """The tensors of the last part, apart from the head."""
         return [*sorted(self.source.meta.tower_layers), *self.source.meta.outer_tensors]
+
+    @property
+    def refits(self) -> bool:
+        """Whether the source's own grid is kept, and only an adapter's change is rounded."""
+        return self.choices.fixed.keys() > self.choices.towers.keys()
+
+    @property
+    def keeps_hidden_states(self) -> bool:
+        """Whether the stream and the last norm's output must mean what they do in the source."""
+        return self.options.mtp or not self.options.rotate or self.refits
+
+    def cached(self, *names: str) -> bool:
+        return self.finished(names, self.cache) == len(names)
 
     def network(self, rotation: Rotation | None) -> Network:
         """A new network of the model to be quantized."""
@@ -65,9 +80,9 @@ class Job:
         """What comes before the blocks, each block, and what comes after."""
         return [f"part{number}" for number in range(len(self.source.meta.blocks) + 2)]
 
-    def finished(self, names: Iterable[str]) -> int:
+    def finished(self, names: Iterable[str], work: Workspace | None = None) -> int:
         """How many of these, from the first on, every rank has stored."""
-        flags = [*(self.work.has(name) for name in names), False]
+        flags = [*((work or self.work).has(name) for name in names), False]
         return self.ranks.gather(mx.array(flags.index(False))).min().item()
 
     def store(

@@ -1,6 +1,7 @@
 """The report of a conversion, and its folder."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..calibration.plan import Plan
@@ -15,7 +16,7 @@ from .job import Job
 from .samples import Samples
 
 
-def describe(job: Job, plan: Plan, rotation: Rotation | None) -> dict:
+def describe(job: Job, plan: Plan) -> dict:
     network, size = job.source.meta, job.choices.total(plan)
     layers = {p: {"bits": g.bits, "group_size": g.group_size} for p, g in plan.grids.items()}
     layers |= {
@@ -31,6 +32,12 @@ def describe(job: Job, plan: Plan, rotation: Rotation | None) -> dict:
             f"mlx-lm asks more bits for some of this model's layers, which adds {extra:.1f} bits a "
             "weight. --target-bpw or --max-size spends them by measurement instead."
         )
+    had = 8 * job.source.nbytes / network.size
+    if layers and had + 0.1 < 8 * size / network.size < 9:
+        log.warning(
+            f"The source has only {had:.2f} bits per weight. More make the file larger, and bring "
+            "back nothing: start from the unquantized model."
+        )
     if job.options.sized:
         log.info(f"The plan takes {gigabytes(size)}")
     return {
@@ -40,20 +47,25 @@ def describe(job: Job, plan: Plan, rotation: Rotation | None) -> dict:
         "unquantized": unquantized,
         "ignored": job.source.ignored,
         "towers": job.source.towers,
-        "rotated": rotation is not None,
+        "rotated": False,
+        "calibrated": False,
         **dict.fromkeys(("path", *FIGURES, *IMAGE_FIGURES)),
     }
 
 
 def write(
-    job: Job, plan: Plan, rotation: Rotation | None, samples: Samples | None, streams: list
+    job: Job,
+    plan: Plan,
+    rotation: Rotation | None = None,
+    samples: Samples | None = None,
+    streams: Sequence = (),
 ) -> dict:
     """Assemble the stored parts, check the result, and make it the output. One rank does."""
-    report = describe(job, plan, rotation) | {"calibrated": bool(streams)}
+    report = describe(job, plan) | {"calibrated": bool(streams), "rotated": rotation is not None}
     if job.ranks.rank == 0:
         folder = assemble(job, plan, rotation)
         report |= check(job, folder, plan, samples, streams)
-        write_card(folder, job.source.name, job.options, job.format, report)
+        write_card(folder, job.source, job.options, job.format, report)
         workspace.publish(folder, job.out)
     return report
 

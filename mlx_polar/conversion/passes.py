@@ -1,7 +1,9 @@
 """The passes over the model that store its parts. Each goes on from the last finished part."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -10,7 +12,7 @@ from ..calibration.plan import Plan
 from ..calibration.sequential import HELD_BACK, Calibrator
 from ..calibration.solver import Solver
 from ..calibration.streams import BATCH_TOKENS, Stream
-from ..model.network import batches
+from ..model.network import Network, batches
 from ..model.rotation import Rotation
 from ..model.survey import Survey
 from ..progress import Progress, log
@@ -80,7 +82,9 @@ class Calibration:
         job.store(0, network, paths, solved)
         return rotation
 
-    def blocks(self, rotation: Rotation | None) -> list[mx.array]:
+    def blocks(
+        self, rotation: Rotation | None, output_hessians: Sequence[Path] = ()
+    ) -> list[mx.array]:
         """Quantize block by block, then the head. Gives both streams' last held-back states."""
         job, calibrator = self.job, self._calibrator(rotation)
         clean, network = calibrator.clean, calibrator.clean.network
@@ -91,8 +95,7 @@ class Calibration:
         drifted = calibrator.drifted.using(job.stored(0, self.plan, but=entered))
 
         def quantize(index: int, names: list[str]) -> None:
-            measured = job.options.measured and index < depth
-            outputs = job.work.load(f"outputs{index}") if measured else {}
+            outputs = mx.load(output_hessians[index]) if index < len(output_hessians) else {}
             solver = dataclasses.replace(calibrator.solver, output_hessians=outputs)
             solved = dataclasses.replace(calibrator, drifted=drifted, solver=solver).block(index)
             for path in job.choices.towers.keys() & names:
@@ -141,7 +144,17 @@ class Calibration:
         # A token counts as new unless it repeats another together with the three before it.
         windows = np.lib.stride_tricks.sliding_window_view(np.array(tokens).ravel(), 4)
         distinct, thorough = len(np.unique(windows, axis=0)), job.options.thorough
+        stored = Network(job.source.base_model()).layers if job.refits else {}
+        ranges = {path: layer.ranges for path, layer in stored.items() if layer.ranges}
         solver = Solver(
-            network, self.plan.grids, job.format, job.dtype, job.ranks, distinct, thorough, {}
+            network,
+            self.plan.grids,
+            job.format,
+            job.dtype,
+            job.ranks,
+            distinct,
+            thorough,
+            {},
+            ranges,
         )
         return Calibrator(method, stream("clean"), stream("drifted"), list(own), solver)

@@ -10,11 +10,12 @@ import mlx.core as mx
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from .. import blas, machine
-from ..calibration import pictures
+from ..calibration import pictures, sampler
 from ..calibration.corpus import Corpus
 from ..calibration.plan import Choices
 from ..calibration.ranks import Ranks
-from ..checkpoint import download, draft_head, hub, source
+from ..checkpoint import cache, download, draft_head, hub, source
+from ..checkpoint.adapter import Adapter
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.loader import warn_ignored
 from ..checkpoint.workspace import check_disk, check_output, scratch_workspace, workspace
@@ -22,8 +23,10 @@ from ..checkpoint.writer import read_changes
 from ..errors import PolarError
 from ..formats import FORMATS, Format
 from ..model.peaks import SAFE, Overflow, forward_peak
-from ..options import Options
-from ..progress import log
+from ..model.sizes import running_bytes
+from ..options import SIZES, Options, parse_size
+from ..progress import gigabytes, log
+from ..quant.grids.grid import Grid
 from . import forecast, towers
 from .job import Job
 from .samples import Given, from_corpus, vocabulary_tokens
@@ -43,29 +46,39 @@ def start(model: str | Path, mlx_path: str | Path, options: Options) -> Iterator
         from_corpus(corpus, checkpoint, options) if corpus else None,
         pictures.read(data, options.seed) if data and checkpoint.towers else [],
     )
-    with machine.working(2**28):
+    with machine.working(2**28), contextlib.ExitStack() as stack:
+        if options.calibrated:
+            machine.check_precision()
         dtype, ranks = _output_dtype(checkpoint, options), Ranks()
         probe = towers.probe(checkpoint) if options.calibrated else None
-        sized = (
-            towers.tower_grids(checkpoint, probe, format, dtype) if probe and options.sized else {}
-        )
-        choices = Choices(checkpoint.meta, options, format, dtype, sized)
+        fixed = _stored_grids(checkpoint, options, format)
+        if probe and options.sized:
+            fixed = towers.tower_grids(checkpoint, probe, format, dtype)
+        choices = Choices(checkpoint.meta, options, format, dtype, fixed)
         forecast.check(
             forecast.forecast(checkpoint, options, choices.expected_bytes()), options, out
         )
-        # Work is resumed only if everything that decides the result is the same.
-        settings = dataclasses.asdict(options) | {"calibration": given.digest, "upload_repo": None}
-        identity = [checkpoint.identity, ranks.size, settings]
-        with (
-            scratch_workspace() if options.dry_run else workspace(out, identity, ranks.rank) as work
-        ):
-            yield Job(checkpoint, options, format, out, choices, ranks, work, probe), given
+        # Work is taken up again only if everything that decides its result is the same.
+        sampled = [checkpoint.identity, ranks.size, ranks.rank, given.digest]
+        settings = dataclasses.asdict(options) | {"calibration": None, "upload_repo": None}
+        own = (
+            scratch_workspace()
+            if options.dry_run
+            else workspace(out, [sampled, settings], ranks.rank)
+        )
+        work = kept = stack.enter_context(own)
+        if options.calibrated:
+            sampled += [options.sample_count, options.sequence_length, options.seed]
+            sampled += [sampler.choose(checkpoint), checkpoint.dtype == mx.float16 != dtype]
+            kept = stack.enter_context(cache.entry(sampled, work))
+        yield Job(checkpoint, options, format, out, choices, ranks, work, kept, probe), given
 
 
 def _open_source(
     model: str | Path, out: Path, options: Options, format: Format
 ) -> tuple[Checkpoint, Options]:
     """Fetch the source, and fit the default sequence length to it."""
+    adapter = Adapter(options.adapter_path) if options.adapter_path else None
     config = source.preview(model, options.revision, options.trust_remote_code)
     format.check_source(config)
     if (config.get("quantization_config") or {}).get("quant_method") == "bitnet":
@@ -82,7 +95,8 @@ def _open_source(
         # The least that the output can take, twice over while it is assembled.
         check_disk(out, size / 8, "put --mlx-path on another disk")
 
-    checkpoint = _open_whole(model, options, format)
+    checkpoint = _open_whole(model, options, format, adapter)
+    checkpoint.model()  # An adapter that does not fit is refused now.
     read_changes(checkpoint.folder)
     warn_ignored(checkpoint.name, checkpoint.ignored)
     for flag in options.idle():
@@ -95,12 +109,44 @@ def _open_source(
         log.info("The source's MTP draft head is dropped. --mtp keeps it.")
     if options.calibrated and not blas.FAST and mx.default_device() == mx.cpu:
         log.warning(blas.ADVICE)
-    return checkpoint, options
+    if options.context and not (options.fit or options.dry_run):
+        log.warning("--context has no effect without --fit or --dry-run.")
+    return checkpoint, _fitted(checkpoint, options) if options.fit else options
 
 
-def _open_whole(model: str | Path, options: Options, format: Format) -> Checkpoint:
+def _fitted(checkpoint: Checkpoint, options: Options) -> Options:
+    """`--fit` as a size."""
+    named = isinstance(options.fit, str) and parse_size("--fit", options.fit)
+    room = machine.mac_working_set(named) if named else machine.memory_limit()
+    running = running_bytes(checkpoint.model(), options.context_tokens)
+    share = f"{options.context_tokens:,} tokens take {gigabytes(running)} of {gigabytes(room)}"
+    if running >= room:
+        raise PolarError(f"{share}, which leaves nothing for the weights. Lower --context.")
+    log.info(f"{share}, which leaves {gigabytes(room - running)} for the weights")
+    return dataclasses.replace(options, fit=False, max_size=room - running)
+
+
+def _stored_grids(checkpoint: Checkpoint, options: Options, format: Format) -> dict[str, Grid]:
+    """An adapter for a quantized source goes onto its grid, unless another is asked for."""
+    layers = checkpoint.meta.layers
+    ranges = {path: layer.ranges for path, layer in layers.items() if layer.ranges}
+    same = format.stock and options.algorithm.gptq and not options.given(*SIZES, "effort", "dtype")
+    if not (checkpoint.adapter and ranges and same):
+        return {}
+    log.info("The source's own grid is kept, and only the adapter's change is rounded")
+    return {
+        path: format.grids(layers[path].shape[-1], [r.bits], r.group_size, r.scales.dtype)[0]
+        for path, r in ranges.items()
+    }
+
+
+def _open_whole(
+    model: str | Path, options: Options, format: Format, adapter: Adapter | None
+) -> Checkpoint:
     """With its towers, unless they are not wanted or mlx-vlm cannot read them."""
-    open_source = functools.partial(Checkpoint, model, options.revision, options.trust_remote_code)
+    open_source = functools.partial(
+        Checkpoint, model, options.revision, options.trust_remote_code, adapter=adapter
+    )
     checkpoint = open_source()
     reason = "--text-only" if options.text_only else format.model_file and f"--format {format.name}"
     if checkpoint.towers and reason:
@@ -123,7 +169,7 @@ def _output_dtype(checkpoint: Checkpoint, options: Options) -> mx.Dtype:
     """The source's, unless float16 overflows. A size target has no bytes to spare for float32."""
     dtype = mx.bfloat16 if options.sized and checkpoint.dtype == mx.float32 else checkpoint.dtype
     dtype = getattr(mx, options.dtype) if options.dtype else dtype
-    if dtype != mx.float16 or (options.dry_run and not options.sized):
+    if dtype != mx.float16 or (options.dry_run and not options.algorithm.gptq):
         return dtype
     # A model that already runs in float16 gets a short look if it is only to be rounded.
     count = 8192 if options.calibrated or checkpoint.dtype != dtype else 512

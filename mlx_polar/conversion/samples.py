@@ -89,12 +89,12 @@ def from_corpus(corpus: Corpus, source: Checkpoint, options: Options) -> Samples
 def _from_model(job: Job) -> Samples:
     options, ranks = job.options, job.ranks
     wanted = options.sample_count + held_back_count(options.sample_count)
-    if not job.finished(["tokens"]):
+    if not job.cached("tokens"):
         shape = (-(-wanted // ranks.size), options.sequence_length)
         rows = sampler.write(
             job.source, shape, options.seed * ranks.size + ranks.rank, job.sampling_dtype
         )
-        job.work.save("tokens", {"tokens": ranks.gather(mx.array(rows)).reshape(-1, shape[1])})
-    tokens = job.work.load("tokens")["tokens"]
+        job.cache.save("tokens", {"tokens": ranks.gather(mx.array(rows)).reshape(-1, shape[1])})
+    tokens = job.cache.load("tokens")["tokens"]
     mx.eval(tokens)
     return Samples(tokens[: options.sample_count], tokens[options.sample_count : wanted])

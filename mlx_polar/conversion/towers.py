@@ -80,15 +80,16 @@ def with_towers(job: Job, rotation: Rotation) -> Rotation | None:
 
 def prompts(job: Job, given: Sequence[Picture], text_tokens: int) -> list[Prompt]:
     """Encoded samples with images. The first `HELD_BACK` keep their pixels."""
-    count = job.work.load("pictures")["count"].item() if job.work.has("pictures") else 1
+    store = job.work if given else job.cache  # A user's pictures are not kept.
+    count = store.load("pictures")["count"].item() if store.has("pictures") else 1
     names = [f"picture{number}" for number in range(count)]
-    if job.finished(["pictures", *names]) <= count:
+    if job.finished(["pictures", *names], store) <= count:
         names = []
         for prompt in _described(job, given, IMAGE_SHARE * text_tokens):
-            job.work.save(f"picture{len(names)}", _flat(prompt, pixels=len(names) < HELD_BACK))
+            store.save(f"picture{len(names)}", _flat(prompt, pixels=len(names) < HELD_BACK))
             names.append(f"picture{len(names)}")
-        job.work.save("pictures", {"count": mx.array(len(names))})
-    return [_prompt(job.work.load(name)) for name in names]
+        store.save("pictures", {"count": mx.array(len(names))})
+    return [_prompt(store.load(name)) for name in names]
 
 
 def _described(job: Job, given: Sequence[Picture], tokens: float) -> Iterator[Prompt]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ..options import Options, refuse
+from ..options import SIZES, Options, refuse
 from .format import Format
 
 
@@ -10,8 +10,7 @@ class DenseFormat(Format):
     name = "dense"
 
     def check(self, options: Options) -> Options:
-        sizes = ("bits", "recipe", "target_bpw", "max_size", "group_size", "embed_bits")
-        flags = options.given(*sizes, "layer_bits", "effort", "calibration")
+        flags = options.given(*SIZES, "effort", "calibration")
         flags += [f"--method {options.method}"] * (options.method not in ("cec", "rtn"))
         refuse(flags, "--format dense, which quantizes nothing")
         return dataclasses.replace(options, method="rtn")

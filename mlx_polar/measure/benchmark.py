@@ -14,10 +14,8 @@ from .. import formats, machine
 from ..checkpoint import download, source
 from ..checkpoint.loader import load, open_model
 from ..errors import PolarError, one_line
-from ..model.sizes import cache_bytes, nbytes
+from ..model.sizes import cache_bytes, nbytes, working_bytes
 
-# Metal's recommended working set on a Mac with 16 GB.
-MAC_16GB = 10.7e9
 TIMINGS = ("load_seconds", "first_token_seconds", "prompt_tps", "decode_tps")
 
 
@@ -54,14 +52,12 @@ def benchmark(
     for _ in range(repeats):
         for folder, done in zip(folders, turns, strict=True):
             held = (done and done[0]["mode"]) or mode
-            done.append(
-                _turn(folder, prompt_tokens, generation_tokens, context, held, trust_remote_code)
-            )
+            done.append(_turn(folder, prompt_tokens, generation_tokens, held, trust_remote_code))
             gc.collect()
             mx.clear_cache()
 
     rows = []
-    for model, stored_bytes, done in zip(names, stored, turns, strict=True):
+    for model, folder, stored_bytes, done in zip(names, folders, stored, turns, strict=True):
         row: dict = {"model": str(model), "chip": machine.chip(), **sizes}
         row |= max(done, key=lambda turn: turn["peak_bytes"])
         for key in TIMINGS:
@@ -69,14 +65,19 @@ def benchmark(
             row |= {key: statistics.median(values)}
             row |= {f"{key}_min": min(values), f"{key}_max": max(values)}
         weights = row["weight_bytes"] if mode == "expanded" else stored_bytes
+        lazy = open_model(folder, trust_remote_code)[0]
+        row |= {
+            "cache_bytes": cache_bytes(lazy, context),
+            "working_bytes": working_bytes(lazy, context),
+        }
         needed = weights + row["cache_bytes"] + row["working_bytes"]
-        rows.append(row | {"needed_bytes": needed, "fits_16gb_mac": needed <= MAC_16GB})
+        rows.append(
+            row | {"needed_bytes": needed, "fits_16gb_mac": needed <= machine.mac_working_set(16e9)}
+        )
     return rows
 
 
-def _turn(
-    folder: Path, prompt_tokens: int, generation_tokens: int, context: int, mode: str, trust: bool
-) -> dict:
+def _turn(folder: Path, prompt_tokens: int, generation_tokens: int, mode: str, trust: bool) -> dict:
     before, start = mx.get_active_memory(), time.perf_counter()
     model, tokenizer, config = load(folder, return_config=True, trust_remote_code=trust, mode=mode)
     load_seconds = time.perf_counter() - start
@@ -92,7 +93,6 @@ def _turn(
     (last,) = deque(stream_generate(model, tokenizer, prompt, generation_tokens), maxlen=1)
     peak, weights = mx.get_peak_memory() - before, nbytes(model.parameters())
 
-    measured_cache = cache_bytes(model, prompt_tokens + generation_tokens)
     return {
         "mode": formats.stored_in(config).mode(model),
         "generation_tokens": last.generation_tokens,
@@ -102,6 +102,4 @@ def _turn(
         "decode_tps": last.generation_tps,
         "peak_bytes": peak,
         "weight_bytes": weights,
-        "cache_bytes": cache_bytes(model, context),
-        "working_bytes": max(0, peak - weights - measured_cache),
     }

@@ -21,7 +21,7 @@ class Fold:
     """A norm multiplies by `offset` + weight. None for a linear layer."""
 
     def pool(self, values: mx.array) -> mx.array:
-        """Average values (..., n) over the channels that share a row, as query heads share values."""
+        """Average values (..., n) over channels that share a row, as query heads share values."""
         return self.per_row(values)[..., self.rows]
 
     def per_row(self, values: mx.array) -> mx.array:

@@ -46,6 +46,16 @@ class Kept:
     tensors: Tensors
 
 
+@dataclass(frozen=True)
+class Ranges:
+    """The grid of a layer that comes in MLX's affine quantization."""
+
+    bits: int
+    group_size: int
+    scales: mx.array
+    biases: mx.array
+
+
 def kind_of(module: nn.Module) -> type | None:
     """The float layer that a module is. A subclass may compute something else, so it is none."""
     if isinstance(module, PackedLayer):
@@ -66,6 +76,9 @@ class Layer(nn.Module):
         if self.is_routed and getattr(stored, "mode", None) == "mxfp4":
             layout = {"group_size": stored.group_size, "bits": stored.bits, "mode": stored.mode}
             self.kept = Kept(layout, {"weight": stored.weight, "scales": stored.scales})
+        self.ranges: Ranges | None = None
+        if getattr(stored, "mode", None) == "affine":
+            self.ranges = Ranges(stored.bits, stored.group_size, stored.scales, stored.biases)
         self._loaded = self._in_runs = False
         if "bias" in stored:
             self.bias = stored.bias
@@ -156,7 +169,8 @@ class Layer(nn.Module):
 
     def release(self) -> None:
         """Let the weight go."""
-        self.read, self._stored, self.kept, self._loaded = _released, None, None, False
+        self.read, self._loaded = _released, False
+        self._stored = self.kept = self.ranges = None
 
 
 def _released(index: slice | mx.array) -> mx.array:

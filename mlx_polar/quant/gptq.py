@@ -4,6 +4,7 @@ It minimizes tr(E H Eᵀ) for the error E of weights (batch, rows, n), given the
 (batch, n, n) of their inputs. The batch is a layer's experts, or one.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -51,10 +52,17 @@ def factorize(
 
 def round_weight(weight: mx.array, factor: Factor, grid: Grid, trials: int) -> Tensors:
     """Round weights (batch, rows, n), which are in the grid's basis like the factor's Hessian."""
+    rounding = functools.partial(grid.round_tile, trials=trials)
+    return round_tiles(weight, factor, grid, lambda group, *tile: rounding(*tile))
+
+
+def round_tiles(weight: mx.array, factor: Factor, grid: Grid, rounding: Callable) -> Tensors:
+    """`rounding` is like `Grid.round_tile`, and is first told which group (batch, 1) it has."""
     size, order, lower, tiles = grid.group_size, factor.order, factor.upper.swapaxes(1, 2), []
 
     def round_tile(tile: mx.array, own: slice) -> mx.array:
-        errors, *rounded = grid.round_tile(tile, lower[:, own, own], factor.costs[:, own], trials)
+        group = order[:, own][:, :1] // size
+        errors, *rounded = rounding(group, tile, lower[:, own, own], factor.costs[:, own])
         tiles.append(rounded)
         # Queueing each tile keeps the device busy and the graph short.
         mx.async_eval(errors, rounded)

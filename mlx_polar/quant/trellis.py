@@ -40,7 +40,9 @@ def windows(codes: mx.array, bits: int, ring: int, window: int) -> mx.array:
     if depth == 1:
         return codes
     rings = mx.unflatten(codes, -1, (-1, ring)).astype(mx.uint16)
-    joined: mx.array = sum(mx.roll(rings, age, -1) * 2 ** (bits * (depth - 1 - age)) for age in range(depth))
+    joined: mx.array = sum(
+        mx.roll(rings, age, -1) * 2 ** (bits * (depth - 1 - age)) for age in range(depth)
+    )
     return (joined >> (bits * depth - window)).flatten(-2)
 
 

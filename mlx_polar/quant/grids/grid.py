@@ -1,7 +1,7 @@
 """What the solver, the bit allocation and the formats ask of a grid."""
 
 from collections.abc import Hashable
-from typing import Protocol
+from typing import Any, Protocol
 
 import mlx.core as mx
 
@@ -26,7 +26,7 @@ class Grid(Hashable, Protocol):
         """Whether a tile's columns may be rounded in any order."""
 
     @property
-    def scalar(self) -> "Grid":
+    def scalar(self) -> Any:
         """The grid of this size that rounds each weight by itself, for a quick baseline."""
 
     def nbytes(self, shape: tuple[int, ...]) -> int: ...

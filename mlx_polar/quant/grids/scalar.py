@@ -61,8 +61,13 @@ class ScalarGrid(abc.ABC):
     def round_tile(
         self, tile: mx.array, lower: mx.array, costs: mx.array, trials: int
     ) -> tuple[mx.array, ...]:
-        """Round with feedback under every candidate, and keep each row's best."""
         candidates = self.candidates(tile, functools.partial(self._fit, tile, costs), trials)
+        return self.round_among(tile, lower, costs, candidates)
+
+    def round_among(
+        self, tile: mx.array, lower: mx.array, costs: mx.array, candidates: Candidates
+    ) -> tuple[mx.array, ...]:
+        """Round with feedback under every candidate, and keep each row's best."""
         leaf, z = _leaf(self), _units(tile, candidates)
         errors = sweep(lambda part, own: leaf(part, lower[:, own, own]), _LEAF, z, lower)
         best, (scale, offset) = _pick(errors.square(), costs, candidates)
