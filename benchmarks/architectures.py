@@ -3,8 +3,8 @@
 `calibration` builds each of mlx-lm's types, calibrates it in both formats at 6 bits, and compares
 it with plain rounding. `transformers` has transformers build and save each type that it shares
 with mlx-lm, and compares the results' logits with its own. `vision` does that with an image, for
-some of mlx-vlm's types. The last two need torch. Each sweep's results are kept, and `--write` makes the
-page from them.
+some of mlx-vlm's types. The last two need torch. Each sweep's results are kept, and `--write`
+makes the page from them.
 """
 
 import argparse

@@ -58,6 +58,13 @@ def test_an_error_is_one_line(tmp_path):
         main(["convert", "--model", str(tmp_path), "--mlx-path", str(tmp_path / "out")])
 
 
+def test_a_metal_error_says_that_the_run_resumes(monkeypatch):
+    error = RuntimeError("[METAL] Command buffer execution failed: Impacting Interactivity")
+    monkeypatch.setattr("mlx_polar.convert", Mock(side_effect=error))
+    with pytest.raises(SystemExit, match="Interactivity. The same command goes on"):
+        main(["convert", "--model", "any"])
+
+
 def test_a_dry_run_prints_the_plan(llama, tmp_path, capsys):
     out = str(tmp_path / "out")
     line = ["convert", "--model", str(llama), "--mlx-path", out, "--dry-run", *QUICK]

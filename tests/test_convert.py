@@ -95,10 +95,10 @@ def test_the_report_is_true_and_on_the_card(llama, tmp_path):
 
 
 def test_names_stay_text_on_the_card(llama, tmp_path):
-    source = shutil.copytree(llama, tmp_path / "a b;\n# <script>`x`")
-    mlx_polar.convert(source, tmp_path / "out", method="rtn")
+    pins = {"v_pro[j;\n# <script>`x`]": 6}
+    mlx_polar.convert(llama, tmp_path / "out", method="rtn", layer_bits=pins)
     card = (tmp_path / "out" / "README.md").read_text()
-    assert "--model 'a b;\n    # <script>`x`' " in card
+    assert "--layer-bits 'v_pro[j;\n    # <script>`x`]=6'" in card
 
 
 def test_the_sources_files_are_copied_and_nothing_else_is(source, tmp_path):

@@ -46,12 +46,13 @@ def test_only_formats_knows_a_format():
     """`parity` tests each grid by name, and options and methods name the formats for users."""
     particular = re.compile(r"formats\.(affine|polar|dense)|grids\.(?!grid\.|scalar\.)")
     asks = re.compile(r"""(==|!=) ["'](affine|polar|dense)["']|["']polar["'] (not )?in""")
+    mlx_mode = re.compile(r'mode(", None\))? [!=]= "affine"')  # How a source's layer is stored.
     found = [
         file.name
         for file in FILES
-        if "formats" not in file.parts and "parity" not in file.name
+        if not {"formats", "grids"} & {*file.parts} and "parity" not in file.name
         if any(map(particular.search, imports(file)))
-        or asks.search(file.read_text("utf-8").replace('stored.mode != "affine"', ""))
+        or asks.search(mlx_mode.sub("", file.read_text("utf-8")))
     ]
     assert not found
 

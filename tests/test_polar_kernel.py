@@ -95,9 +95,9 @@ def on_host(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def unchecked():
-    kernel._agrees.cache_clear()
+    (forget := kernel._agrees.cache_clear)()
     yield
-    kernel._agrees.cache_clear()
+    forget()
 
 
 @pytest.fixture(params=["host", "metal"])

@@ -14,7 +14,7 @@ from mlx_polar.checkpoint.checkpoint import Checkpoint
 from mlx_polar.conversion import passes
 from mlx_polar.model import scoring
 from mlx_polar.model.intercept import intercept
-from mlx_polar.quant import chunks
+from mlx_polar.quant import chunks, linalg
 
 
 def activations(folder, tokens, layer):
@@ -84,17 +84,54 @@ def test_drift_cancellation_aims_at_the_ridge_solution(layer, llama, tmp_path, m
     assert np.linalg.norm(seen["target"] - weight - change) < 0.01 * np.linalg.norm(change)
 
 
+def test_an_experts_hessian_weighs_each_token_by_its_routing_weight(tmp_path, monkeypatch):
+    source = tiny_models.save(tmp_path / "source", "qwen3_moe", dtype="float32")
+    path, seen = "model.layers.1.mlp.switch_mlp.down_proj", {}
+    pose, start = solver.Solver._pose, passes.Calibration.embedding
+
+    def spy(self, paths, fold, stats):
+        seen[paths[0]] = stats.hessian
+        return pose(self, paths, fold, stats)
+
+    def only(self, rotation):
+        seen["tokens"] = self.samples.calibration
+        return start(self, rotation)
+
+    monkeypatch.setattr(solver.Solver, "_pose", spy)
+    monkeypatch.setattr(passes.Calibration, "embedding", only)
+    rule = property(lambda model: lambda name, module: name == path)
+    monkeypatch.setattr("mlx_lm.models.qwen3_moe.Model.quant_predicate", rule)
+    mlx_polar.convert(source, tmp_path / "out", rotate=False, **QUICK)
+
+    mlp = mlx_lm.load(str(source))[0].layers[1].mlp
+    x, h = activations(source, seen["tokens"], "mlp")
+    gates = np.exp(x @ np.array(mlp.gate.weight).T)
+    shares = gates * (gates >= np.sort(gates)[:, [-mlp.top_k]])
+    shares /= (shares if mlp.norm_topk_prob else gates).sum(1, keepdims=True)
+    shares /= np.sqrt((h**2).mean(1, keepdims=True))
+    for expert, found in enumerate(np.array(seen[path])):
+        gate, up = (
+            x @ np.array(mlp.switch_mlp[k].weight[expert]).T for k in ("gate_proj", "up_proj")
+        )
+        rows = gate / (1 + np.exp(-gate)) * up * shares[:, [expert]]
+        assert np.linalg.norm(found - rows.T @ rows) < 1e-3 * np.linalg.norm(found)
+
+
 @pytest.mark.parametrize(
     ("model_type", "settings"),
-    [("llama", {"target_bpw": 4.6}), ("qwen3_moe", {}), ("qwen2", {"format": "polar"})],
+    [("llama", {"target_bpw": 4.6}), ("qwen3_moe", {}), ("qwen2", {"format": "polar", "bits": 8})],
 )
 def test_lower_size_limits_change_nothing(model_type, settings, tmp_path, monkeypatch):
-    """Sums taken in another order flip some codes, so the errors are compared, not the bytes."""
+    """Sums taken in another order flip some codes, so the errors are compared, not the bytes.
+
+    On a trellis one flip changes every later code, so test_trellis.py covers that grid.
+    """
     tied = model_type == "qwen2"
     source = tiny_models.save(tmp_path / "source", model_type, tie_word_embeddings=tied)
     whole = mlx_polar.convert(source, tmp_path / "whole", **settings, **QUICK)
     limits = [
         (chunks, {"CHUNK": 2**13, "WHOLE": 2**13}),
+        (linalg, {"DISPATCH": 2**20}),
         (solver, {"RUN": 2**14, "RUN_ROWS": 96}),
         (expert_statistics, {"EXPERT_HESSIANS": 2**14}),
         (sequential, {"KEPT_BYTES": 0, "PASS_TOKENS": 128}),

@@ -67,10 +67,11 @@ def interrupted(tmp_path_factory):
         {"bits": 2, "embed_bits": 4, "effort": "high", **QUICK},
     )
     source = tiny_models.save(folder / "source", "qwen2", tie_word_embeddings=True)
-    assert mlx_polar.convert(source, folder / "whole", **settings)["rotated"]
     stop = mock.patch("mlx_polar.calibration.sequential.Calibrator.drift", lambda *_: interrupt())
-    with stop, pytest.raises(KeyboardInterrupt):
-        mlx_polar.convert(source, folder / "out", **settings)
+    with mock.patch.dict("os.environ", MLX_POLAR_CACHE=str(folder / "cache")):
+        assert mlx_polar.convert(source, folder / "whole", **settings)["rotated"]
+        with stop, pytest.raises(KeyboardInterrupt):
+            mlx_polar.convert(source, folder / "out", **settings)
     return source, folder / ".out.partial", settings, digests(folder / "whole")
 
 
@@ -130,14 +131,18 @@ def test_ctrl_c_resumes_after_the_last_block(model_type, settings, tmp_path, whe
         ("drifted/hidden0-0.safetensors", lambda file: file.write_bytes(file.read_bytes()[:999])),
         ("clean/entry-0.safetensors", Path.unlink),
         ("tokens.safetensors", lambda file: file.write_bytes(bytes(file.stat().st_size))),
-        ("outputs1.safetensors", Path.unlink),
+        ("sensitivity-*-1.safetensors", Path.unlink),
         ("tilt.safetensors", Path.unlink),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_damaged_work_is_done_again_to_the_same_bytes(pattern, damage, interrupted, tmp_path):
+def test_damaged_work_is_done_again_to_the_same_bytes(
+    pattern, damage, interrupted, tmp_path, cache
+):
     source, work, settings, expected = interrupted
-    [file] = shutil.copytree(work, tmp_path / ".out.partial").glob(f"*/{pattern}")
+    shutil.copytree(work.with_name("cache"), cache, dirs_exist_ok=True)
+    copy = shutil.copytree(work, tmp_path / ".out.partial")
+    [file] = (file for folder in (copy, cache) for file in folder.glob(f"*/{pattern}"))
     damage(file)
     mlx_polar.convert(source, tmp_path / "out", **settings)
     assert digests(tmp_path / "out") == expected

@@ -66,6 +66,15 @@ def test_feedback_between_rings_equals_the_float64_block_solver(group_size):
     )
 
 
+def test_rows_in_runs_and_rings_in_small_batches_give_the_same_codes(monkeypatch):
+    grid, weight = Trellis(3, 128), mx.array(normal(48, 256))[None]
+    factor = factorize(mx.array(covariance(256, 0))[None], 128, 0.05, grid.act_order)
+    whole = round_weight(weight, factor, grid, 3)["weight"]
+    monkeypatch.setattr(trellis, "_EDGES", dict.fromkeys(trellis._EDGES, 5 * 1024))
+    parts = [round_weight(part, factor, grid, 3)["weight"] for part in mx.split(weight, 3, 1)]
+    assert (mx.concatenate(parts, 1) == whole).all(-1).mean() > 0.9  # Near ties may differ.
+
+
 def test_cec_writes_version_2_and_matches_the_stock_format_in_fewer_bits(
     llama, converted, tmp_path
 ):

@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # macos-15 is arm64 with Metal, so there the tests run the kernel and `parity` for real.
+        # macos-15 is arm64 with a paravirtual Metal GPU, older than any M-series chip.
         os: [ubuntu-24.04, macos-15]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 30

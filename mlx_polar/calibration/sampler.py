@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_lm.generate import wired_limit
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..machine import memory_limit
@@ -64,7 +65,8 @@ def write(source: Checkpoint, shape: tuple[int, int], seed: int, dtype: mx.Dtype
     model = resident(source, dtype)
     progress = Progress(f"Sampling {shape[0]} x {shape[1]} tokens from {by}", 1)
     batch_size = _batch_size(model, shape)
-    return sampling.write(model, source.tokenizer, shape, batch_size, seed, progress.advance)
+    with wired_limit(model):
+        return sampling.write(model, source.tokenizer, shape, batch_size, seed, progress.advance)
 
 
 def _borrowed(source: Checkpoint, shape: tuple[int, int], seed: int) -> np.ndarray:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..errors import PolarError
+from ..errors import PolarError, one_line
 from . import arguments, tables
 
 package = importlib.import_module("mlx_polar")
@@ -37,6 +37,7 @@ def run(command: str, argv: Sequence[str] | None = None) -> None:
     log, handler = logging.getLogger("mlx_polar"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    resumes = " The same command goes on from here." * (command == "convert")
     try:
         if command == "generate":
             arguments.generate_parser().parse_known_args(argv)
@@ -51,8 +52,12 @@ def run(command: str, argv: Sequence[str] | None = None) -> None:
             sys.exit(1)
     except PolarError as error:
         sys.exit(f"mlx_polar.{command}: {error}")
+    except RuntimeError as error:
+        if not str(error).startswith("[METAL]"):
+            raise
+        sys.exit(f"mlx_polar.{command}: {one_line(error)}.{resumes}")
     except KeyboardInterrupt:
-        log.info("Stopped." + " The same command goes on from here." * (command == "convert"))
+        log.info(f"Stopped.{resumes}")
         sys.exit(130)
     finally:
         log.removeHandler(handler)

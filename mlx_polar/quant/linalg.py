@@ -3,6 +3,10 @@
 import mlx.core as mx
 
 from ..errors import PolarError
+from .chunks import join, runs
+
+DISPATCH = 2**38
+"""Multiplications in one product. macOS kills a GPU command that holds up the display."""
 
 
 def mean_diagonal(hessian: mx.array) -> mx.array:
@@ -44,7 +48,12 @@ def inverse_factor(matrix: mx.array) -> mx.array:
 def ridge(target: mx.array, hessian: mx.array, damping: float | mx.array) -> mx.array:
     """target·(H + damping·mean(diag H)·I)⁻¹."""
     upper = inverse_factor(damped(hessian, damping))
-    result = (target / mean_diagonal(hessian)) @ upper.swapaxes(-1, -2) @ upper
+    size = mean_diagonal(hessian)
+    parts = (
+        {"rows": (target[..., rows, :] / size) @ upper.swapaxes(-1, -2) @ upper}
+        for rows in runs((target.shape[-2], upper.size), DISPATCH)
+    )
+    result = join(parts, -2)["rows"]
     mx.eval(result)
     return result
 
