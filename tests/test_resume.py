@@ -220,7 +220,7 @@ def test_a_full_disk_is_an_error_and_the_work_resumes(method, limit, llama, conv
 
 @pytest.mark.parametrize(
     ("model_type", "options"),
-    [("llama", "--target-bpw 4.6 --num-samples 40"), ("qwen3_moe", "--num-samples 8")],
+    [("llama", "--target-bpw 4.6 --num-samples 16"), ("qwen3_moe", "--num-samples 8")],
 )
 def test_two_ranks_give_the_same_quality(model_type, options, tmp_path):
     source = tiny_models.save(tmp_path / "source", model_type)

@@ -6,6 +6,8 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_map
 
+from ..errors import PolarError
+from ..model.network import batches
 from ..quant.chunks import Tensors
 
 
@@ -17,6 +19,12 @@ class Ranks:
 
     def share(self, items: Sequence) -> Sequence:
         return items[self.rank :: self.size]
+
+    def batches(self, tokens: mx.array, limit: int) -> list[mx.array]:
+        """At least one for each rank: a rank with none would have no sums to exchange."""
+        if not (each := len(tokens) // self.size):
+            raise PolarError(f"{self.size} ranks need at least as many calibration samples.")
+        return batches(tokens, min(limit, each * tokens.shape[1]))
 
     def sum(self, tree: Any) -> Any:
         """Add up a tree of arrays over the ranks."""

@@ -11,7 +11,6 @@ from ..calibration.plan import Choices, Plan
 from ..calibration.sensitivity import noise
 from ..calibration.streams import Stream
 from ..machine import smallest_mac
-from ..model.network import batches
 from ..model.rotation import Rotation
 from ..model.sizes import running_bytes
 from ..model.survey import Survey
@@ -68,7 +67,8 @@ def measure(
     depth, length = len(network.blocks), tokens.shape[1]
     most = min(SENSITIVITY_TOKENS, SENSITIVITY_BYTES / (4 * survey.width * depth))
     count = min((len(tokens) + 1) // 2, most / length)
-    every = list(enumerate(batches(tokens[: max(int(count), 1)], measuring.BATCH_TOKENS)))
+    tokens = tokens[: max(int(count), job.ranks.size)]
+    every = list(enumerate(job.ranks.batches(tokens, measuring.BATCH_TOKENS)))
     stream = Stream(job.work.within("backward"), network, survey, dict(job.ranks.share(every)))
     progress = Progress("Measuring each layer's sensitivity", 5 * depth)
     for path in network.outer_layers:

@@ -12,7 +12,7 @@ from ..calibration.plan import Plan
 from ..calibration.sequential import HELD_BACK, Calibrator
 from ..calibration.solver import Solver
 from ..calibration.streams import BATCH_TOKENS, Stream
-from ..model.network import Network, batches
+from ..model.network import Network
 from ..model.rotation import Rotation
 from ..model.survey import Survey
 from ..progress import Progress, log
@@ -132,7 +132,7 @@ class Calibration:
     def _calibrator(self, rotation: Rotation | None) -> Calibrator:
         job, tokens = self.job, self.samples.calibration
         network, method = job.network(rotation), job.options.algorithm
-        every = [*batches(tokens, BATCH_TOKENS), *self.samples.prompts]
+        every = [*job.ranks.batches(tokens, BATCH_TOKENS), *self.samples.prompts]
         own = dict(job.ranks.share(list(enumerate(every))))
 
         def stream(name: str) -> Stream:
