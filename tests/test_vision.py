@@ -115,10 +115,10 @@ def test_without_a_processor_the_tower_is_kept_and_not_rotated(source, tmp_path)
 
 
 def test_a_size_target_counts_the_tower_and_rounds_it(source, tmp_path):
-    report = mlx_polar.convert(source, tmp_path / "out", target_bpw=7, **QUICK)
-    assert 0.99 * 7 <= report["bpw"] <= 7
+    size = mlx_polar.convert(source, tmp_path / "rtn", method="rtn", dtype="bfloat16")["size_bytes"]
+    report = mlx_polar.convert(source, tmp_path / "out", max_size=size, **QUICK)
+    assert 0.99 * size <= report["size_bytes"] <= size
     assert {layer["bits"] for path, layer in report["layers"].items() if "vision" in path} == {8}
-    mlx_polar.convert(source, tmp_path / "rtn", method="rtn", bits=5)
     assert stock_kl(source, tmp_path / "out") < stock_kl(source, tmp_path / "rtn")
 
 

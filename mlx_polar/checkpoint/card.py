@@ -24,12 +24,13 @@ def write_card(
 ) -> None:
     hub_id = None if Path(source.name).expanduser().exists() else source.name
     relation = "finetune" if source.adapter else "quantized"
-    lineage = {"base_model": hub_id, "base_model_relation": relation} if hub_id else {}
+    lineage: dict = {"base_model": hub_id, "base_model_relation": relation} if hub_id else {}
+    lineage |= _inherited(source.folder)
     data = ModelCardData(
         library_name="mlx",
         pipeline_tag="image-text-to-text" if source.towers else "text-generation",
         tags=["mlx", "mlx-polar"],
-        **_inherited(source.folder) | lineage,
+        **lineage,
     )
     name = hub_id.rpartition("/")[2] if hub_id else f"A {source.meta.name} model"
     origin = f"[{hub_id}](https://huggingface.co/{hub_id})" if hub_id else "a local model"

@@ -77,7 +77,9 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add("--upload-repo", metavar="REPO", help="Publish the result under this hub id.")
 
     add = parser.add_argument_group("size").add_argument
-    add("-q", "--quantize", action=_Ignored, help="As for mlx_lm.convert. It is always on.")
+    add(
+        "-q", "--quantize", action=_Ignored, nargs=0, help="As for mlx_lm.convert. It is always on."
+    )
     add(
         "--bits",
         "--q-bits",
@@ -168,9 +170,6 @@ def _number(add: Callable, flag: str, help: str) -> None:
 
 
 class _Ignored(argparse.Action):
-    def __init__(self, *args: Any, **options: Any):
-        super().__init__(*args, **options | {"nargs": 0})
-
     def __call__(self, *args: Any, **options: Any) -> None:
         pass
 
