@@ -20,12 +20,14 @@ RECIPES = {
     "target-4.51": ("ours", "mlx-polar, --target-bpw", "--target-bpw 4.51 --num-samples 16"),
     "target-high-4.51": ("ours", "mlx-polar, --target-bpw", "--target-bpw 4.51 --effort high"),
     "target-5.9": ("ours", "mlx-polar, --target-bpw", "--target-bpw 5.9 --num-samples 16"),
-    "polar-4": ("ours", "mlx-polar, polar, --bits", "--format polar"),
-    "polar-high-4.28": (
-        "ours",
-        "mlx-polar, polar, --target-bpw",
-        "--format polar --target-bpw 4.28 --effort high",
-    ),
+    **{
+        f"polar-{bpw}": (
+            "ours",
+            "mlx-polar, Polar format",
+            f"--format polar --target-bpw {bpw} --num-samples 16",
+        )
+        for bpw in (2.3, 3.0, 4.28)
+    },
     **{f"rtn{b}": ("mlx-lm", "mlx_lm.convert", f"rtn --bits {b}") for b in (3, 4, 5, 6)},
     "gptq4": ("mlx-lm", "mlx_lm.gptq", "gptq --num-samples 32"),
     "awq3": ("mlx-lm", "mlx_lm.awq", "awq --bits 3 --num-samples 8"),
@@ -51,7 +53,7 @@ RECIPES = {
         for kind, embedding in [
             *(("IQ3_S", "iq4_nl"), ("IQ4_NL", "iq4_nl"), ("IQ4_NL", "q5_0"), ("IQ4_NL", "q8_0")),
             *(("Q5_K_S", "q5_1"), ("IQ3_XXS", "q6_k"), ("IQ3_S", "q6_k"), ("Q4_K_M", "q6_k")),
-            ("IQ4_XS", "q8_0"),
+            *(("IQ4_XS", "q8_0"), ("IQ4_XS", "q6_k"), ("Q4_K_S", "q4_k")),
         ]
     },
 }

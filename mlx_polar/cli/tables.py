@@ -56,7 +56,8 @@ def _dry_run(report: dict, size: str) -> str:
         sizes
     )
     sections.append(table(("Kind of layer", "Count", "Bits", "Group"), plan))
-    return "\n\n".join([*sections, f"This plan takes {size}{kl}."])
+    caution = " Measured KL has been 1.6 to 2.6 times the prediction."
+    return "\n\n".join([*sections, f"This plan takes {size}{kl}.{caution * bool(kl)}"])
 
 
 def evaluate(rows: list[dict], settings: dict) -> str:
