@@ -94,7 +94,7 @@ def page(calibration: dict, transformers_: dict, vision: dict) -> str:
 
 transformers builds each with settings away from their defaults, then again with YaRN, and saves it
 with `save_pretrained`. Under stock mlx-lm, the float export's logits are within 0.1% of
-transformers' own and an 8-bit conversion's within 6%:
+transformers' own and an 8-bit conversion's within 6%, apart from the settings in the table below:
 
 {names(read)}.
 
