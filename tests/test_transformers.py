@@ -51,7 +51,9 @@ def test_stock_mlx_lm_computes_from_the_output_what_transformers_does_from_the_s
 ):
     source = saved.save(tmp_path / "source", model_type, scaling, **settings)
     result = sweep.try_saved(source, tmp_path)
-    assert result["ignored"] == [] and not result["wrong"], result
+    # mlx-vlm's Mistral has no YaRN, and the report of a checkpoint with towers is about mlx-vlm.
+    assert result["ignored"] == ["the rotary scaling (yarn)"] * (model_type == "mistral3")
+    assert result["dense"] < 1e-3 and result["8-bit"] < 0.06, result
 
 
 def test_the_output_has_the_keys_that_other_loaders_read(fine_tune, tmp_path):

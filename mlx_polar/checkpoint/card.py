@@ -41,7 +41,10 @@ def write_card(
         f"# {name} for MLX, at {report['bpw']:.1f} bits per weight",
         f"This is {origin}{adapted} in {gigabytes(report['size_bytes'])}.",
         *_quality(options, report),
-        *(f"Unlike transformers, mlx-lm runs it without {x}." for x in report["ignored"]),
+        *(
+            f"Unlike transformers, {_library(report)} runs it without {x}."
+            for x in report["ignored"]
+        ),
         "## Running it",
         _loaders(format, report) + " In this folder:" * (not options.upload_repo),
         _code(*_commands(source, format, target)),
@@ -97,8 +100,11 @@ def _loaders(format: Format, report: dict) -> str:
         return "It needs the mlx-polar package. LM Studio, Ollama and mlx-swift cannot load it."
     layouts = {tuple(layout.values()) for layout in report["layers"].values()}
     mixed = " Its layers differ in bits or groups, so Ollama cannot import it." * (len(layouts) > 1)
-    library = "mlx-vlm" if report["towers"] else "mlx-lm"
-    return f"It is in MLX's own format, for stock {library} and the programs built on it.{mixed}"
+    return f"It is in MLX's own format, for stock {_library(report)} and what uses it.{mixed}"
+
+
+def _library(report: dict) -> str:
+    return "mlx-vlm" if report["towers"] else "mlx-lm"
 
 
 def _commands(source: Checkpoint, format: Format, target: str) -> list[list[str]]:

@@ -112,5 +112,5 @@ def open_all(
         raise PolarError("Name at least one model.")
     opened = [Checkpoint(name, None, trust_remote_code, as_shipped, towers) for name in every]
     for checkpoint in opened:
-        loader.warn_ignored(checkpoint.name, checkpoint.ignored)
+        loader.warn_ignored(checkpoint.name, checkpoint.ignored, checkpoint.towers)
     return opened

@@ -136,9 +136,10 @@ def check_settings(folder: Path, model: nn.Module, strict: bool = True) -> list[
     return ignored_settings(model, load_config(folder), strict)
 
 
-def warn_ignored(name: str, ignored: list[str]) -> None:
+def warn_ignored(name: str, ignored: list[str], towers: bool = False) -> None:
     if ignored:
-        log.warning(f"Unlike transformers, mlx-lm runs {name} without {'; '.join(ignored)}.")
+        library = "mlx-vlm" if towers else "mlx-lm"
+        log.warning(f"Unlike transformers, {library} runs {name} without {'; '.join(ignored)}.")
 
 
 def open_tokenizer(

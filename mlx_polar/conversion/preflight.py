@@ -98,7 +98,7 @@ def _open_source(
     checkpoint = _open_whole(model, options, format, adapter)
     checkpoint.model()  # An adapter that does not fit is refused now.
     read_changes(checkpoint.folder)
-    warn_ignored(checkpoint.name, checkpoint.ignored)
+    warn_ignored(checkpoint.name, checkpoint.ignored, checkpoint.towers)
     for flag in options.idle():
         log.warning(f"{flag} has no effect with --method {options.method}.")
     if options.revision and Path(model).expanduser().exists():
