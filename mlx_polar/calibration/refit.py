@@ -11,12 +11,11 @@ from ..quant.quantized import Quantized
 
 def refit(weight: mx.array, factor: Factor, grid: Grid, ranges: list[mx.array]) -> Tensors:
     """GPTQ on weights (batch, rows, n), under stored scales and biases (batch, rows, groups)."""
+    floats = _floats(ranges)
 
     def rounding(group: mx.array, *tile: mx.array) -> tuple[mx.array, ...]:
-        scale, offset = (
-            mx.take_along_axis(x, group[:, None], 2).swapaxes(1, 2) for x in _floats(ranges)
-        )
-        return grid.scalar.round_among(tile[0], tile[1], tile[2], (scale, offset))
+        scale, offset = (mx.take_along_axis(x, group[:, None], 2).swapaxes(1, 2) for x in floats)
+        return grid.scalar.round_among(*tile, (scale, offset))
 
     return round_tiles(weight, factor, grid, rounding)
 

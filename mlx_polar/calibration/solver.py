@@ -186,9 +186,7 @@ class Solver:
             for x in (stored.scales, stored.biases)
         ]
         parts = (
-            refit.refit(
-                read(path, rows), factor, self.grids[path].scalar, [x[:, rows] for x in ranges]
-            )
+            refit.refit(read(path, rows), factor, self.grids[path], [x[:, rows] for x in ranges])
             for rows in runs((layer.shape[-2], batch * n), min(RUN, RUN_ROWS * n))
         )
         return join(parts, 1)
