@@ -9,7 +9,7 @@ from typing import Any
 from . import blas  # noqa: F401  (must run before MLX is imported)
 from .errors import PolarError
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _HOMES = {
     "convert": "conversion.convert",

@@ -13,11 +13,12 @@ class Method:
     bits: int = 4
     group_size: int | None = None
     num_samples: int = 64
+    """By default. The whole recipe takes more for a wide model."""
 
 
 METHODS = {
     # CEC is cascaded error compensation: each layer makes up for the error of those before it.
-    "cec": Method(("clean", "drifted"), gptq=True),
+    "cec": Method(("clean", "drifted"), gptq=True, num_samples=48),
     "rdq": Method(("drifted",), group_size=128, num_samples=32),
     "awq": Method(("clean",)),
     "rtn": Method(),

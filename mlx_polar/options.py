@@ -30,6 +30,8 @@ SIZES = (
 """The options that choose the layout."""
 MAX_SEQUENCE_LENGTH = 32_768
 MAX_TOKENS = 2**22
+TOKENS_PER_CHANNEL, MOST_SAMPLES = 8, 128
+"""By default. Scarcity adds about 1/k to the KL at k tokens a channel, and time grows with k."""
 
 
 @dataclass(frozen=True)
@@ -100,8 +102,7 @@ class Options:
 
     @property
     def sample_count(self) -> int:
-        usual = self.algorithm.num_samples * (2 if self.thorough else 1)
-        return usual if self.num_samples is None else self.num_samples
+        return self.algorithm.num_samples if self.num_samples is None else self.num_samples
 
     @property
     def max_bytes(self) -> int | None:
@@ -132,6 +133,14 @@ class Options:
     def measured(self) -> bool:
         """Whether the conversion needs each layer's sensitivity."""
         return self.sized or self.thorough
+
+    def suited_to(self, channels: float) -> "Options":
+        """With the default number of samples for a model whose Hessians have so many channels."""
+        if self.num_samples is not None or not self.algorithm.gptq:
+            return self
+        count = 16 * math.ceil(TOKENS_PER_CHANNEL * channels / Options.sequence_length / 16)
+        count = min(max(count, self.algorithm.num_samples), MOST_SAMPLES) * (1 + self.thorough)
+        return replace(self, num_samples=min(count, MAX_TOKENS // self.sequence_length))
 
     def without_sizes(self) -> "Options":
         """The same, with every choice of bits back at its default."""

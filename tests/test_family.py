@@ -11,7 +11,7 @@ import mlx.core as mx
 import pytest
 import tiny_models
 from huggingface_hub import ModelCard
-from support import QUICK, digests, own_text, stock_kl, weight_bytes
+from support import QUICK, digests, own_text, prose, stock_kl, weight_bytes
 
 import mlx_polar
 from mlx_polar import PolarError, machine
@@ -20,14 +20,14 @@ from mlx_polar.checkpoint import cache as caching
 from mlx_polar.checkpoint import card
 from mlx_polar.checkpoint.checkpoint import Checkpoint
 from mlx_polar.cli import arguments, main
-from mlx_polar.conversion import bits
+from mlx_polar.conversion import bits, measurements
 from mlx_polar.formats import FORMATS
 from mlx_polar.model.sizes import running_bytes
 from mlx_polar.options import Options
 
 
 def forbid_measuring(monkeypatch):
-    for module, name in ((sampler, "write"), (bits, "measure")):
+    for module, name in ((sampler, "write"), (bits, "measure"), (measurements, "surveyed")):
         monkeypatch.setattr(module, name, lambda *args, **kwargs: pytest.fail("measured again"))
 
 
@@ -63,9 +63,15 @@ def test_measurements_serve_one_source_and_version(change, tmp_path, cache, monk
 
 
 def test_the_users_text_is_not_kept(llama, text_file, tmp_path, cache):
-    mlx_polar.convert(llama, tmp_path / "out", dry_run=True, calibration=text_file, **QUICK)
-    kept = [x for file in cache.rglob("*.safetensors") for x in mx.load(file).values()]
-    assert kept and not [x for x in kept if mx.issubdtype(x.dtype, mx.integer) and x.size > 8]
+    (other := tmp_path / "other.txt").write_text(prose(seed=1), "utf-8")
+    for text in (text_file, other):
+        mlx_polar.convert(llama, tmp_path / "out", dry_run=True, calibration=text, **QUICK)
+    one, two = (
+        [x for file in sorted(entry.glob("*.safetensors")) for x in mx.load(file).values()]
+        for entry in cache.iterdir()
+    )
+    differing = [x for x, y in zip(one, two, strict=True) if not mx.array_equal(x, y)]
+    assert differing and not [x for x in differing if mx.issubdtype(x.dtype, mx.integer)]
 
 
 def test_the_cache_drops_what_was_used_longest_ago(cache, monkeypatch):

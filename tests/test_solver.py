@@ -14,7 +14,8 @@ from mlx_polar.quant.basis import Basis, Tilt
 from mlx_polar.quant.gptq import factorize, round_weight
 from mlx_polar.quant.grids.affine import Affine
 from mlx_polar.quant.grids.lloyd_max import LloydMax
-from mlx_polar.quant.two_sided import round_two_sided
+from mlx_polar.quant.grids.trellis import Trellis
+from mlx_polar.quant.two_sided import DAMPING, round_two_sided
 
 GRIDS = [Affine(bits, 64, mx.bfloat16) for bits in (2, 3, 4, 5, 6, 8)] + [
     LloydMax(3, 64),
@@ -89,19 +90,48 @@ def test_two_sided_rounding_lowers_the_two_sided_cost():
     weight = normal(96, 128) * np.exp(normal(96, 1, seed=1) / 2)
     hessian, outputs, grid = covariance(128, 2), covariance(96, 3), Affine(4, 64, mx.float32)
 
-    def rows(part):
-        return solve(part, hessian[None], grid)
-
-    both = round_two_sided(mx.array(weight), mx.array(outputs), grid, rows, 8)
-    one = rows(weight[None])
+    factor = factorize(mx.array(hessian[None]), 64, 0.01)
+    both = round_two_sided(mx.array(weight[None]), mx.array(outputs), factor, grid, 3, 8)
+    one = round_weight(mx.array(weight[None]), factor, grid, 3)
     assert cost(grid, both, weight, hessian, outputs) < 0.8 * cost(
         grid, one, weight, hessian, outputs
     )
 
 
-def test_ridge_equals_float64():
-    target, hessian = normal(8, 96), covariance(96, 0)
-    damped = hessian.astype(np.float64) + 0.1 * hessian.diagonal().mean() * np.eye(96)
+@pytest.mark.parametrize("grid", [Affine(4, 32, mx.float32), Trellis(3, 64)], ids=str)
+@pytest.mark.parametrize(("rows", "batches"), [(24, 3), (22, 8)])
+def test_the_wavefront_equals_rounding_the_batches_in_turn(grid, rows, batches):
+    weight, outputs = normal(rows, 192) * np.exp(normal(rows, 1, seed=1) / 2), covariance(rows, 3)
+    factor = factorize(mx.array(covariance(192, 2)[None]), grid.group_size, 0.01, grid.act_order)
+    found = round_two_sided(mx.array(weight[None]), mx.array(outputs), factor, grid, 3, batches)
+
+    size, height = np.sqrt((weight**2).mean(1)), -(-rows // batches)
+    costs = outputs.astype(np.float64) * np.outer(size, size)
+    order = np.argsort(-costs.diagonal())
+    costs += DAMPING * costs.trace() / (height * batches) * np.eye(rows)
+    rest, expected = weight.astype(np.float64), np.zeros(weight.shape)
+    for start in range(0, rows, height):
+        own, later = order[start : start + height], order[start + height :]
+        tensors = round_weight(mx.array(rest[None, own], mx.float32), factor, grid, 3)
+        expected[own] = grid.basis(grid.dequantize(tensors))[0]
+        error = (expected[own] - rest[own]) / size[own, None]
+        pull = costs[np.ix_(later, own)] @ error
+        rest[later] -= size[later, None] * np.linalg.solve(costs[np.ix_(later, later)], pull)
+    same = np.isclose(grid.basis(grid.dequantize(found))[0], expected, atol=1e-3)
+    assert same.mean() > 0.95  # A tie may fall either way.
+
+
+@pytest.mark.parametrize("n", [5, 192, 700])
+def test_a_hessian_summed_in_strips_equals_the_whole_product(n):
+    x = normal(40, n)
+    found = linalg.symmetric(linalg.gram(mx.array(x[25:]), linalg.gram(mx.array(x[:25]))))
+    np.testing.assert_allclose(found, x.astype(np.float64).T @ x, atol=1e-4)
+
+
+@pytest.mark.parametrize("n", [96, 2100])
+def test_ridge_equals_float64(n):
+    target, hessian = normal(8, n), covariance(n, 0)
+    damped = hessian.astype(np.float64) + 0.1 * hessian.diagonal().mean() * np.eye(n)
     found = np.array(linalg.ridge(mx.array(target), mx.array(hessian), 0.1))
     np.testing.assert_allclose(found @ damped, target, atol=1e-3)
 

@@ -6,6 +6,7 @@ them, so what is known by token is carried to the pairs by the gradient of the b
 
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -14,7 +15,7 @@ from ..model.blocks import stream_of
 from ..model.experts import routed
 from ..model.intercept import intercept
 from ..model.wiring import Stage
-from ..quant.chunks import Tensors, runs
+from ..quant.chunks import CHUNK, Tensors, runs
 from .statistics import Observer, Statistics
 
 EXPERT_HESSIANS = 2**27
@@ -27,19 +28,24 @@ def expert_statistics(observer: Observer, stage: Stage) -> Iterator[Statistics]:
     shared: Tensors = {}
     for run in runs((total, n, 2 * n + rows if stage.gain else n), EXPERT_HESSIANS):
         own: dict[int, Tensors] = {expert: {} for expert in range(run.start, run.stop)}
+        masses = mx.zeros((total, 2))
         for batch in observer.batches:
             pairs, tokens = _observe(observer, stage, batch)
-            choice = pairs.pop("choice")
-            groups, _ = routed(mx.arange(choice.size).reshape(-1, 1, 1), choice)
+            choice, square = pairs.pop("choice"), pairs["weight"].square()
+            masses += (mx.arange(total)[:, None] == choice) @ mx.concatenate([square, square**2], 1)
+            pairs["hessian"] = pairs.pop("x") * pairs.pop("weight")
+            groups = {name: routed(x[:, None], choice)[0] for name, x in pairs.items()}
             for expert, sums in own.items():
-                chosen = groups.get(expert, mx.zeros((0, 1), mx.int32))[:, 0]
-                own[expert] = _add(sums, {name: x[chosen] for name, x in pairs.items()})
+                rows_of = {k: groups[k].get(expert, x[:0]) for k, x in pairs.items()}
+                own[expert] = _add(sums, rows_of)
             if not run.start and not stage.gain:
-                shared = _add(shared, tokens)
-            mx.eval(own, shared)
+                mass = shared.get("mass", 0) + mx.array(float(len(tokens["hessian"])))
+                shared = _add(shared, tokens) | {"mass": mass}
+            mx.eval(own, shared, masses)
         if not run.start:
             shared = observer.ranks.sum(shared)
         sums = {name: mx.stack([s[name] for s in own.values()]) for name in own[run.start]}
+        sums |= {"mass": masses[run, 0], "square_mass": masses[run, 1]}
         del own
         count = sum(observer.drifted.tokens[batch].size for batch in observer.batches)
         count = observer.ranks.sum(mx.array(float(count)))
@@ -55,27 +61,26 @@ def _statistics(sums: Tensors, shared: Tensors, count: mx.array, run: slice) -> 
     if not shared:
         mx.eval(sums)
         share = (tokens + 1) / count
-        return Statistics(hessian, sums["input_drift"], sums["stream_drift"], None, share, run)
+        return Statistics(
+            hessian, sums["input_drift"], sums["stream_drift"], share=share, experts=run
+        )
     # All experts read one input, so its Hessian is their prior. That is worth n tokens.
     n = hessian.shape[-1]
     hessian = hessian * (tokens / (sums["mass"][:, None] + 1e-30))[..., None]
     hessian = hessian + shared["hessian"] * (n / shared["mass"])
     mx.eval(hessian)
     drift = shared["input_drift"][None] if "input_drift" in shared else None
-    return Statistics(hessian, drift, None, shared["hessian"][None], 1.0, run)
+    return Statistics(hessian, drift, shared_hessian=shared["hessian"][None], experts=run)
 
 
 def _add(sums: Tensors, rows: Tensors) -> Tensors:
-    """`rows` has x̂, its weights, and perhaps the gaps to regress on it."""
-    square = rows["weight"].square()
-    x = rows["x"] * rows["weight"]
-    terms = {"hessian": x.T @ x, "mass": square.sum(), "square_mass": square.square().sum()}
-    terms |= {name: rows[name].T @ x for name in ("input_drift", "stream_drift") if name in rows}
-    return {name: sums.get(name, 0) + term for name, term in terms.items()}
+    """`rows` has the weighted x̂ as "hessian", and perhaps the gaps to regress on it."""
+    x = rows["hessian"]
+    return {k: mx.addmm(sums[k], y.T, x) if sums else y.T @ x for k, y in rows.items()}
 
 
 def _observe(observer: Observer, stage: Stage, batch: int) -> tuple[Tensors, Tensors]:
-    """Rows for `_add`: by pair, with each pair's expert as "choice", and by token."""
+    """Rows by pair, with each pair's "choice" of expert and its "weight", and by token."""
     clean, drifted, index, path = observer.clean, observer.drifted, observer.index, stage.layers[0]
     layers, later = drifted.network.layers, observer.later(stage)
     # The module that holds the stacks is called with the tokens and their experts.
@@ -86,6 +91,8 @@ def _observe(observer: Observer, stage: Stage, batch: int) -> tuple[Tensors, Ten
         calls.append([copy.copy(arg) for arg in args[:2]])
         return call(*args[:1], *calls[0][1:], *args[2:], **kwargs)
 
+    if path in drifted.keep and layers[path].size > CHUNK:  # It may take several passes.
+        clean = replace(clean, keep=[*clean.keep, path])
     with intercept([(parent, same_routes)]):
         (before, seen), (aim, exact) = (
             s.run(index, batch, [path], [path, *later]) for s in (drifted, clean)
@@ -98,10 +105,10 @@ def _observe(observer: Observer, stage: Stage, batch: int) -> tuple[Tensors, Ten
         "choice": mx.broadcast_to(choice, shape).flatten(),
         "weight": mx.ones((len(x), 1)),
     }
-    tokens = {"x": x, "weight": pairs["weight"]}
+    tokens = {"hessian": x}
     if len(calls) == 2 and calls[0][0].shape[-1] == x.shape[-1]:
         ours, theirs = (_rows(call[0]) for call in calls)
-        tokens = {"x": ours, "weight": mx.ones((len(ours), 1)), "input_drift": theirs - ours}
+        tokens = {"hessian": ours, "input_drift": theirs - ours}
 
     stages = [s for s in drifted.survey.stages[index] if s.layers[0] in (path, *later)]
     writer = next((s for s in stages if s.gain and layers[s.layers[0]].is_routed), None)

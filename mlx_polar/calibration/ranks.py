@@ -41,6 +41,10 @@ class Ranks:
     def max(self, tree: Any) -> Any:
         return tree_map(lambda x: x.max(0), self.gather(tree))
 
+    def first(self, tree: Any) -> Any:
+        """The first rank's arrays. Different chips may round a tie differently."""
+        return tree_map(lambda x: x[0], self.gather(tree))
+
     def by_rows(self, work: Callable[[mx.array], Tensors], weight: mx.array) -> Tensors:
         """`work(weight)` for weights (batch, rows, n), each rank doing a run of the rows."""
         if self.size == 1:

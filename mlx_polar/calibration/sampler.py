@@ -11,7 +11,7 @@ import numpy as np
 from mlx_lm.generate import wired_limit
 
 from ..checkpoint.checkpoint import Checkpoint
-from ..machine import memory_limit
+from ..machine import memory_limit, on_cpu
 from ..model.intercept import replaced
 from ..model.kernels import substitutes
 from ..model.layers import kind_of
@@ -27,8 +27,6 @@ STAND_IN = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MEDIA_TOKEN = r"(image|video|audio|vision_start)_token_(id|index)"
 """An answer must not hold these, as they stand for inputs."""
 ANSWER_TOKENS = 192
-CACHE_BYTES = 2e9
-"""Memory for the key-value caches of one batch."""
 
 
 @dataclass(frozen=True)
@@ -38,21 +36,32 @@ class Sampler:
     bits: int | None
     nbytes: float | None
 
+    @property
+    def room(self) -> float:
+        """Memory for the caches of one batch. Each step of a batch reads every weight."""
+        return max(2e9, 0.6 * memory_limit() - (self.nbytes or 0))
+
+    def batch_size(self, model: nn.Module, shape: tuple[int, int]) -> int:
+        """Equal batches whose caches fit. A cache grows in steps of 256 tokens."""
+        each = cache_bytes(model, 256 * math.ceil(shape[1] / 256))
+        most = max(1, min(132, int(self.room / (1 + each))))
+        return math.ceil(shape[0] / math.ceil(shape[0] / most))
+
 
 def choose(source: Checkpoint) -> Sampler:
-    weights, room = source.meta.size, memory_limit()
-    whole = 4 * weights if mx.default_device() == mx.cpu else _held_bytes(source)
+    # It holds more than its files if they are in FP8, or an adapter is fused into quantized layers.
+    return fitting(source.meta.size, nbytes(source.model().parameters()))
+
+
+def fitting(weights: int, held: int) -> Sampler:
+    """For a model of so many weights, which takes `held` bytes as it is."""
+    whole, room = 4 * weights if mx.default_device() == mx.cpu else held, memory_limit()
     if whole <= 0.4 * room:
         return Sampler(None, whole)
     for bits in (4, 3):
-        if (size := min(weights * (bits + 0.5) / 8, _held_bytes(source))) <= 0.6 * room:
+        if (size := min(weights * (bits + 0.5) / 8, held)) <= 0.6 * room:
             return Sampler(bits, size)
     return Sampler(None, None)
-
-
-def _held_bytes(source: Checkpoint) -> int:
-    """More than its files, if they are in FP8 or an adapter is fused into quantized layers."""
-    return nbytes(source.model().parameters())
 
 
 def write(source: Checkpoint, shape: tuple[int, int], seed: int, dtype: mx.Dtype) -> np.ndarray:
@@ -64,7 +73,7 @@ def write(source: Checkpoint, shape: tuple[int, int], seed: int, dtype: mx.Dtype
     by = f"a {sampler.bits}-bit copy of the model" if sampler.bits else "the model"
     model = resident(source, dtype)
     progress = Progress(f"Sampling {shape[0]} x {shape[1]} tokens from {by}", 1)
-    batch_size = _batch_size(model, shape)
+    batch_size = sampler.batch_size(model, shape)
     with wired_limit(model):
         return sampling.write(model, source.tokenizer, shape, batch_size, seed, progress.advance)
 
@@ -94,9 +103,9 @@ def resident(source: Checkpoint, dtype: mx.Dtype) -> nn.Module:
         source.meta.layers.keys() - source.meta.tower_layers,
         key=lambda path: source.meta.layers[path].size,
     )
-    originals = {path: m.parameters() for path, m in model.named_modules() if kind_of(m)}
     if dtype != source.dtype and not source.format.own_floats:
-        model.set_dtype(dtype)
+        on_cpu(model.set_dtype)(dtype)
+    originals = {path: m.parameters() for path, m in model.named_modules() if kind_of(m)}
     if bits:
         nn.quantize(model, 64, bits, class_predicate=wanted)
     modules = dict(model.named_modules())
@@ -112,13 +121,6 @@ def resident(source: Checkpoint, dtype: mx.Dtype) -> nn.Module:
     return model
 
 
-def _batch_size(model: nn.Module, shape: tuple[int, int]) -> int:
-    """Equal batches whose caches fit. A cache grows in steps of 256 tokens."""
-    each = cache_bytes(model, 256 * math.ceil(shape[1] / 256))
-    most = max(1, min(128, int(CACHE_BYTES / (1 + each))))
-    return math.ceil(shape[0] / math.ceil(shape[0] / most))
-
-
 def describe(
     source: Checkpoint, pictures: Iterable[Picture], length: int, seed: int, dtype: mx.Dtype
 ) -> Iterator[Prompt]:
@@ -127,7 +129,11 @@ def describe(
     If no copy of the model fits in memory, a picture without an answer gets a stock phrase.
     """
     fits, tokenizer = choose(source).nbytes is not None, source.tokenizer
-    model = resident(source, dtype) if fits else source.network().model
+    if fits:
+        mx.eval((model := resident(source, dtype)).parameters())
+    else:
+        (network := source.network()).load_encoders()
+        model = network.model
     marks = {v for k, v in source.config.items() if re.fullmatch(_MEDIA_TOKEN, k)}
     ends = {*tokenizer.eos_token_ids, *marks}
     for number, picture in enumerate(pictures):

@@ -16,13 +16,14 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..model.blocks import run_block, stream_of
-from ..model.intercept import intercept
+from ..model.intercept import intercept, replaced
 from ..model.kernels import softmax_terms
 from ..model.scoring import slices
 from ..quant import two_sided
 from ..quant.chunks import Tensors, runs
 from ..quant.gptq import factorize
 from ..quant.grids.grid import Grid
+from ..quant.linalg import gram, symmetric
 from .ranks import Ranks
 from .sampling import draw
 from .streams import Stream
@@ -72,13 +73,13 @@ class Sensitivity:
             cotangent = mx.concatenate(pulled).reshape(states.shape)
             self.stream.store_gradient(batch, mx.vjp(final, [hidden], [cotangent])[1][0])
         if path in self.paths:
-            self._price(path, self.ranks.sum(sums))
+            self._price(path, _whole(self.ranks.sum(sums)))
 
     def block(self, index: int) -> Tensors:
         """Take the gradients back through a block. Gives A for its two-sided layers."""
         network, stages = self.stream.network, self.stream.survey.stages[index]
         paths = [p for p in network.layers_in(network.blocks[index]) if p in self.paths]
-        # Metal's recurrent kernels have no gradient; in training mode mlx-lm does without them.
+        # mlx-lm's Metal kernels have no gradient. Most give way in training mode.
         for module in network.modules_in(network.blocks[index]).values():
             module.train(not isinstance(module, nn.Dropout))
         staged = {path for stage in stages for path in stage.layers}
@@ -98,11 +99,12 @@ class Sensitivity:
                 else:
                     energy[path] = energy[path] + _noise_energy(y, g)
             mx.eval(sums, energy, dict(self.entry_energy))
-        sums = self.ranks.sum(dict(sorted(sums.items())))
-        for path in sums:
-            self._price(path, sums[path])
+        sides = {}
+        for path in sorted(sums):
+            self._price(path, whole := _whole(self.ranks.sum(sums.pop(path))))
+            sides[path] = whole["outputs"]
         self._price_plainly(self.ranks.sum(energy))
-        return {path: s["outputs"] for path, s in sums.items() if s["outputs"].ndim == 2}
+        return {path: outputs for path, outputs in sides.items() if outputs.ndim == 2}
 
     def finish(self) -> Tensors:
         """Every layer's sensitivity, the same on all ranks."""
@@ -132,7 +134,10 @@ class Sensitivity:
 
             calls.clear()
             inputs = dataclasses.replace(stream.inputs(index, batch, hidden), entry=entry)
-            with intercept((network.layers[p], functools.partial(nudge, p)) for p in paths):
+            with (
+                intercept((network.layers[p], functools.partial(nudge, p)) for p in paths),
+                replaced([(mx.metal, "is_available", lambda: False)]),
+            ):
                 return stream_of(run_block(network, index, inputs))
 
         hidden = stream.hidden(index - 1, batch) if index else mx.array(0.0)
@@ -164,7 +169,7 @@ class Sensitivity:
         # A head's few huge columns share their groups' step, so they cost no more than others.
         even = path == self.stream.survey.head
         columns = mx.ones_like(columns) if even else columns / (columns.mean() + 1e-30)
-        inputs = _left_over(sums["inputs"], columns, 0.04)
+        inputs = _left_over(sums["inputs"], columns, 0.04 + 0.25 * len(columns) / self.count)
         outputs = _left_over(sums["outputs"], variance, two_sided.DAMPING)
         cost = sums["mass"] / 2 / self.count * inputs * outputs
         self.costs[path] = self.costs[path] + cost
@@ -182,8 +187,8 @@ def noise(grid: Grid) -> float:
 
 def _zero_sums(shape: tuple[int, ...], two_sided: bool) -> Tensors:
     rows, n = shape[-2:]
-    outputs = mx.zeros((rows, rows) if two_sided else rows)
-    return {"mass": mx.array(0.0), "inputs": mx.zeros((n, n)), "outputs": outputs}
+    outputs = gram(mx.zeros((1, rows))) if two_sided else mx.zeros(rows)
+    return {"mass": mx.array(0.0), "inputs": gram(mx.zeros((1, n))), "outputs": outputs}
 
 
 def _add(sums: Tensors, x: mx.array, g: mx.array) -> Tensors:
@@ -197,18 +202,25 @@ def _add(sums: Tensors, x: mx.array, g: mx.array) -> Tensors:
     outputs = sums["outputs"]
     return {
         "mass": sums["mass"] + (x_size * g_size).square().sum(),
-        "inputs": mx.addmm(sums["inputs"], x.T, x),
-        "outputs": mx.addmm(outputs, g.T, g) if outputs.ndim == 2 else outputs + g.square().sum(0),
+        "inputs": gram(x, sums["inputs"]),
+        "outputs": gram(g, outputs) if isinstance(outputs, list) else outputs + g.square().sum(0),
     }
 
 
+def _whole(sums: Tensors) -> Tensors:
+    return {name: symmetric(x) if isinstance(x, list) else x for name, x in sums.items()}
+
+
 def _left_over(covariance: mx.array, variance: mx.array, damping: float) -> mx.array:
-    """Σ variance·pivot of a covariance with trace 1, or Σ variance·diagonal if that is all."""
+    """Σ variance·pivot of a covariance with trace 1, or Σ variance·diagonal if that is all.
+
+    The damping stands for the directions that the samples missed, so it is part of the cost.
+    """
     if covariance.ndim == 1:
         return (covariance * variance).sum() / (covariance.sum() + 1e-30)
     root = (variance / (variance.max() + 1e-30)).sqrt()
     pivots = factorize((covariance * root * root[:, None])[None], len(root), damping).costs
-    return _left_over(mx.diag(covariance), variance, damping) * (pivots.mean() - damping)
+    return _left_over(mx.diag(covariance), variance, damping) * pivots.mean() / (1 + damping)
 
 
 def _noise_energy(y: mx.array, g: mx.array) -> mx.array:

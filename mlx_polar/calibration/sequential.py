@@ -10,6 +10,7 @@ from ..model.network import PASS_TOKENS, Network, batches
 from ..model.peaks import SAFE, Overflow, Peaks
 from ..model.scoring import relative_error
 from ..model.wiring import Stage
+from ..quant.linalg import gram, symmetric
 from ..quant.quantized import Quantized, by_runs
 from . import refit
 from .expert_statistics import expert_statistics
@@ -19,8 +20,8 @@ from .streams import Stream
 
 HELD_BACK = -1
 """The batch that both streams carry and no statistic sees."""
-KEPT_BYTES = 4e9
-"""Disk for stage inputs. One that does not fit is computed again when it is next needed."""
+KEPT_BYTES = 8e9
+"""Disk for what layers take and give. What does not fit is computed again when it is needed."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,11 @@ class Calibrator:
                 observer = Observer(clean, drifted, index, self.batches, solver.ranks)
                 layers = self._stage(solver, observer, stage, paths)
                 solved, drifted = solved | layers, drifted.using(layers)
+                if stage.fold and (scales := layers[paths[0]].channel_scales) is not None:
+                    shared = dict.fromkeys(stage.fold.sharers, scales)
+                    solver = replace(solver, folded={**solver.folded, **shared})
+            if stage.layers[0] in clean.settled:
+                drifted = replace(drifted, settled=[*drifted.settled, stage.layers[0]])
         if inner:
             drifted.advance(index, peaks)
         if peaks and (peak := peaks.shared(solver.ranks.max).largest) > SAFE:
@@ -75,9 +81,11 @@ class Calibrator:
         return relative_error(*(s.hidden(index, HELD_BACK) for s in (self.drifted, self.clean)))
 
     def _stage(self, solver: Solver, observer: Observer, stage: Stage, paths: list[str]) -> dict:
-        fold = stage.fold if len(paths) == len(stage.layers) else None
+        fold, gptq = stage.fold, self.method.gptq
+        if fold and not {*stage.layers, *fold.sharers} <= {*(solver.grids if gptq else paths)}:
+            fold = None  # Every layer that reads the channels must take their scales.
         routed = solver.network.layers[paths[0]].is_routed
-        if self.method.gptq:
+        if gptq:
             runs = (
                 expert_statistics(observer, stage) if routed else map(observer.statistics, [stage])
             )
@@ -96,30 +104,32 @@ class Calibrator:
         return by_runs(layer, grid, grid.round_alone if self.method.gptq else None)
 
     def _final_states(self, open_network: Callable[[], Network]) -> Statistics:
-        """The Hessian of a tied head's clean inputs. Half of the samples are plenty for it."""
-        n = self.clean.network.layers[self.clean.survey.head].shape[-1]
-        hessian, own = mx.zeros((n, n)), [self.clean.tokens[batch] for batch in self.batches]
+        """The Hessian of a tied head's clean inputs. One pass of tokens is plenty for it."""
+        own = [self.clean.tokens[batch] for batch in self.batches]
         texts = [tokens for tokens in own if isinstance(tokens, mx.array)]
-        chosen = texts[: (len(texts) + 1) // 2]
-        for tokens in batches(mx.concatenate(chosen), PASS_TOKENS) if chosen else []:
-            x = open_network().forward(tokens).flatten(0, 1)
-            hessian = mx.addmm(hessian, x.T, x)
-            mx.eval(hessian)
-        return Statistics(self.solver.ranks.sum(hessian)[None])
+        x = mx.zeros((1, self.clean.network.layers[self.clean.survey.head].shape[-1]))
+        if texts:
+            tokens = mx.concatenate(texts[: (len(texts) + 1) // 2])
+            x = open_network().forward(batches(tokens, PASS_TOKENS)[0]).flatten(0, 1)
+        return Statistics(symmetric(self.solver.ranks.sum(gram(x)))[None])
 
     def _keeping(self, stages: list[Stage]) -> tuple[Stream, Stream]:
-        """Both streams, keeping the inputs of the layers that end a branch to compute it once."""
-        room = KEPT_BYTES
-        keep: dict[str, list[str]] = {"drifted": [], "clean": []}
+        """Both streams, keeping what enters and leaves a branch's last layer to compute it once."""
+        count = sum(tokens.size for s in (self.clean, self.drifted) for tokens in s.tokens.values())
+        room = KEPT_BYTES / (4 * count)  # In channels of both streams.
+        keep: dict[str, list[str]] = {"settled": [], "drifted": [], "clean": []}
         for stage in stages:
-            *experts, rows, n = self.clean.network.layers[stage.layers[0]].shape
-            if experts or len(stage.layers) > 1 or rows != self.clean.survey.width:
+            *experts, rows, n = (layer := self.clean.network.layers[stage.layers[0]]).shape
+            if len(stage.layers) > 1 or rows != self.clean.survey.width:
                 continue
-            for name in ["drifted"] if stage is stages[-1] and stage.gain else keep:
-                size = 4 * n * sum(tokens.size for tokens in getattr(self, name).tokens.values())
-                if size <= room:
+            sizes = {"settled": rows * (stage is not stages[-1]), "drifted": n / 2}
+            sizes["clean"] = n / 2 * (not stage.gain)
+            # Of experts, the clean stream keeps only what it gets on the drifted routes.
+            for name, size in ({"drifted": layer.active / rows} if experts else sizes).items():
+                if 0 < size <= room:
                     keep[name].append(stage.layers[0])
                     room -= size
-        self.clean.forget_inputs()
-        self.drifted.forget_inputs()
-        return replace(self.clean, keep=keep["clean"]), replace(self.drifted, keep=keep["drifted"])
+        self.clean.forget_kept()
+        self.drifted.forget_kept()
+        clean = replace(self.clean, keep=keep["clean"], settled=keep["settled"])
+        return clean, replace(self.drifted, keep=keep["drifted"])

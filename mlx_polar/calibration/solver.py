@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 
@@ -17,7 +17,7 @@ from ..quant.chunks import ALL, Tensors, join, runs
 from ..quant.gptq import Factor, factorize, round_weight
 from ..quant.grids.grid import Grid
 from ..quant.hadamard import signs
-from ..quant.linalg import ridge
+from ..quant.linalg import mean_diagonal, ridge
 from ..quant.quantized import Quantized, by_runs
 from ..quant.two_sided import round_two_sided
 from . import refit
@@ -27,6 +27,7 @@ from .statistics import Statistics
 RUN = 2**26
 """Weights rounded at once, which takes 16 bytes each. A run costs a GPU two launches a column."""
 RUN_ROWS = 16_384
+ROW_BATCHES = 16
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Solver:
     """For the layers that must stay on the grid that the source has."""
     peaks: Peaks | None = None
     """Of the block's activations, if the checkpoint will compute in float16."""
+    folded: Mapping[str, mx.array] = field(default_factory=dict)
+    """The channel scales that an earlier stage has chosen for a layer's input."""
 
     def gptq(
         self, paths: list[str], fold: Fold | None, statistics: Iterable[Statistics]
@@ -69,7 +72,7 @@ class Solver:
             chosen += [] if problem.scales is None else [problem.scales]
             batch, n, _ = problem.hessian.shape
             rows = sum(self.network.layers[path].shape[-2] for path in paths)
-            for run in runs((batch, max(rows, n), n), RUN // 2):
+            for run in runs((batch, max(4 * rows, n), n), 2 * RUN):
                 parts.append(self._round(paths, problem, run))
         solved, s = {}, mx.concatenate(chosen) if chosen else None
         if s is not None and (
@@ -106,10 +109,18 @@ class Solver:
             factor = mx.broadcast_to(factor, hessian.shape)
         if stats.stream_drift is not None:
             term = ridge(stats.stream_drift, hessian, 0.4 + 12 * load)
+        if stats.aims is not None:
+            # This is the ridge for aims − W·H, without that product.
+            weight, pull = layers[paths[0]].read(ALL), 0.4 + 12 * load
+            aims = stats.aims + pull * mean_diagonal(hessian) * weight
+            mx.eval(term := ridge(aims, hessian, pull) - weight)
         if routed and self.format.stores_scales:
             s = mx.ones((1, n))  # The format has one set for a whole stack.
+        elif paths[0] in self.folded:
+            s = self.folded[paths[0]]
         else:
-            weights = (part for path in paths for part in _runs_of(layers[path], experts))
+            readers = [*paths, *(fold.sharers if fold else ())]
+            weights = (x for p in readers for x in _runs_of(layers[p], experts if routed else None))
             s = self._scales(
                 paths[0], fold, functools.partial(scales.balanced, hessian, weights, damping)
             )
@@ -165,9 +176,9 @@ class Solver:
             if outputs is None:
                 stacks[grid] = [*stacks.get(grid, []), path]
                 continue
-            rows = functools.partial(self._round_rows, factor, grid)
-            batches = 16 if self.thorough else 8
-            solved[path] = round_two_sided(read(path, ALL)[0], outputs, grid, rows, batches)
+            weight = grid.basis(read(path, ALL))
+            tensors = round_two_sided(weight, outputs, factor, grid, self._trials, ROW_BATCHES)
+            solved[path] = self.ranks.first(tensors)
         # Layers with one input and one grid are rounded as one matrix.
         for grid, members in stacks.items():
             heights = [self.network.layers[path].shape[-2] for path in members]
@@ -192,16 +203,19 @@ class Solver:
         return join(parts, 1)
 
     def _round_rows(self, factor: Factor, grid: Grid, weight: mx.array) -> Tensors:
-        trials = 7 if self.thorough else 3
-        work = functools.partial(round_weight, factor=factor, grid=grid, trials=trials)
+        work = functools.partial(round_weight, factor=factor, grid=grid, trials=self._trials)
         return self.ranks.by_rows(work, grid.basis(weight))
 
+    @property
+    def _trials(self) -> int:
+        return 7 if self.thorough else 3
 
-def _runs_of(layer: Layer, experts: slice) -> Iterator[mx.array]:
-    """A plain layer in runs of rows, or some experts whole: (batch, rows, n), lazily."""
-    if layer.is_routed:
+
+def _runs_of(layer: Layer, experts: slice | None) -> Iterator[mx.array]:
+    """Some experts whole, or else all rows in runs: (batch, rows, n), lazily."""
+    if experts:
         return map(layer.read, [experts])
-    return (layer.read(rows)[None] for rows in runs(layer.shape))
+    return (layer.read(rows).reshape(1, -1, layer.shape[-1]) for rows in runs(layer.shape))
 
 
 def _stacked(paths: list[str], heights: list[int], n: int, read: Callable) -> Iterator[mx.array]:

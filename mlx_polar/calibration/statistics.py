@@ -7,8 +7,11 @@ import mlx.core as mx
 
 from ..model.blocks import stream_of
 from ..model.wiring import Stage
+from ..quant.linalg import gram, symmetric
 from .ranks import Ranks
 from .streams import Stream
+
+SINK = 0.0
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,9 @@ class Statistics:
     input_drift: mx.array | None = None
     """(x − x̂)ᵀx̂, (batch, n, n), for a stage that does not write to the stream."""
     stream_drift: mx.array | None = None
-    """(y − ŷ)ᵀx̂, (batch, rows, n), for one that does: y is the stream after the write."""
+    """(h − ĥ)ᵀx̂, (batch, rows, n), for experts that do: h is the stream before the write."""
+    aims: mx.array | None = None
+    """yᵀx̂, (1, rows, n), for a plain layer that does: y would make the stream the clean one."""
     shared_hessian: mx.array | None = None
     """(1, n, n), in place of `hessian` for an `input_drift` that all experts share."""
     share: mx.array | float = 1.0
@@ -45,12 +50,12 @@ class Observer:
         """xᵀx and Σ|x| on one stream."""
         path = stage.layers[0]
         n = stream.network.layers[path].shape[-1]
-        hessian, magnitude = mx.zeros((n, n)), mx.zeros(n)
+        hessian, magnitude = gram(mx.zeros((1, n))), mx.zeros(n)
         for batch in self.batches:
             x = _rows(stream.run(self.index, batch, [path])[1][path][0])
-            hessian, magnitude = mx.addmm(hessian, x.T, x), magnitude + mx.abs(x).sum(0)
+            hessian, magnitude = gram(x, hessian), magnitude + mx.abs(x).sum(0)
             mx.eval(hessian, magnitude)
-        return self.ranks.sum((hessian, magnitude))
+        return symmetric(self.ranks.sum(hessian)), self.ranks.sum(magnitude)
 
     def later(self, stage: Stage) -> list[str]:
         """The layers of the stages that are still to come."""
@@ -60,24 +65,37 @@ class Observer:
     def statistics(self, stage: Stage) -> Statistics:
         """Those of a stage without experts."""
         path, index, later = stage.layers[0], self.index, self.later(stage)
-        rows, n = self.clean.network.layers[path].shape
-        hessian, other = mx.zeros((n, n)), mx.zeros((rows if stage.gain else n, n))
+        rows, n = (layer := self.clean.network.layers[path]).shape
+        hessian, other = gram(mx.zeros((1, n))), mx.zeros((rows if stage.gain else n, n))
         for batch in self.batches:
-            # With the later layers silent, a block's output is the stream just after this stage.
-            after, seen = self.drifted.run(index, batch, [path], later)
+            # With the later layers silent, a block's output is the stream up to there.
+            before, seen = self.drifted.run(index, batch, [path], [path, *later])
             x = _rows(seen[path][0])
             if not stage.gain:
                 gap = _rows(self.clean.run(index, batch, [path])[1][path][0]) - x
+                weight = mx.ones((len(x), 1))
             else:
                 aim = self.clean.hidden(index, batch)
                 aim = _rows(stream_of(self.clean.run(index, batch, [], later)[0]) if later else aim)
                 # The few tokens with huge activations must not dominate.
                 weight = mx.rsqrt(aim.square().mean(-1, keepdims=True) + 1e-12)
-                x, gap = x * weight, (aim - _rows(stream_of(after))) * (weight / stage.gain)
-            hessian, other = mx.addmm(hessian, x.T, x), mx.addmm(other, gap.T, x)
+                gap = (aim - _rows(stream_of(before))) / stage.gain - layer.get("bias", 0)
+            weight = weight * sinks(stream_of(before), len(x))
+            x, gap = x * weight, gap * weight
+            hessian, other = gram(x, hessian), mx.addmm(other, gap.T, x)
             mx.eval(hessian, other)
-        hessian, other = self.ranks.sum([hessian[None], other[None]])
-        return Statistics(hessian, None, other) if stage.gain else Statistics(hessian, other)
+        hessian, other = self.ranks.sum([hessian, other[None]])
+        whole = symmetric(hessian)[None]
+        return Statistics(whole, aims=other) if stage.gain else Statistics(whole, other)
+
+
+def sinks(stream: mx.array, rows: int) -> mx.array | float:
+    """A weight for each token. All later tokens attend to a sample's first, so it counts more."""
+    if rows != stream.size // stream.shape[-1]:
+        return 1.0
+    return mx.where(
+        mx.arange(rows)[:, None] % stream.shape[-2], 1.0, (SINK * stream.shape[-2] + 1) ** 0.5
+    )
 
 
 def _rows(x: mx.array) -> mx.array:

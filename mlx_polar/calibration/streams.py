@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +11,7 @@ import mlx.core as mx
 
 from ..checkpoint.workspace import Workspace
 from ..model.blocks import BlockInputs, enter, refill, run_block
-from ..model.intercept import Handler, intercept
+from ..model.intercept import intercept
 from ..model.network import Network, arrays_in
 from ..model.peaks import Peaks
 from ..model.survey import Survey
@@ -34,6 +35,8 @@ class Stream:
     """What this stream uses instead of the network's own weights."""
     keep: Sequence[str] = ()
     """The layers whose inputs are stored once seen, so that later stages start from there."""
+    settled: Sequence[str] = ()
+    """The layers that will not change again, whose outputs are stored likewise."""
 
     def using(self, layers: Mapping[str, Quantized]) -> "Stream":
         """The same stream, through these quantized layers too."""
@@ -74,30 +77,31 @@ class Stream:
         hidden: mx.array | None = None,
     ) -> tuple[Any, dict[str, tuple]]:
         """A block's lazy output, and the arguments of the watched layers."""
-        kept, seen = {p for p in self.keep if self.work.file(f"input-{p}-{batch}").exists()}, {}
-        known = {path: self._read(f"input-{path}", batch)["0"] for path in kept}
+        settled, seen, made = {*self.settled} - {*silent}, {}, {}
+        outputs = self._kept("output", settled, batch)
+        inputs = self._kept("input", {*self.keep} - ({*silent, *outputs} - {*watched}), batch)
 
-        def handler(path: str) -> Handler:
-            def watch(call: Callable, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
-                seen[path] = (known.get(path, copy.copy(x)), *args)
-                return call(*seen[path], **kwargs)
+        def watch(path: str, call: Callable, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+            seen[path] = (inputs.get(path, copy.copy(x)), *args)
+            made[path] = outputs.get(path, call(*seen[path], **kwargs))
+            return copy.copy(made[path])
 
-            return watch
-
-        layers = self.network.layers
-        handlers = [(layers[path], handler(path)) for path in {*watched, *known}]
+        layers, paths = self.network.layers, {*watched, *inputs, *settled}
+        handlers: list = [(layers[path], functools.partial(watch, path)) for path in paths]
         handlers += [(layers[path], silence) for path in silent]
         with self.network.using(self.weights), intercept(handlers):
             output = run_block(self.network, index, self.inputs(index, batch, hidden))
-        for path in sorted({*self.keep}.intersection(watched) - kept):
-            self.work.save(f"input-{path}-{batch}", {"0": seen[path][0]}, lasting=False)
+        for path in sorted({*self.keep}.intersection(watched) - {*inputs}):
+            self.work.save(f"kept-input-{path}-{batch}", {"0": seen[path][0]}, lasting=False)
+        for path in sorted(settled - {*outputs}):
+            self.work.save(f"kept-output-{path}-{batch}", {"0": made[path]}, lasting=False)
         return output, seen
 
     def advance(self, index: int, peaks: Peaks | None = None) -> None:
         """Run block `index` on every batch and store its output. `peaks` watches."""
         for batch in self.tokens:
             with peaks.watching() if peaks else contextlib.nullcontext():
-                output, _ = self.run(index, batch, self.keep)
+                output, _ = self.run(index, batch, {*self.keep} - {*self.weights})
                 mx.eval(arrays := arrays_in(output))
             self.work.save(f"hidden{index}-{batch}", {"0": arrays[0]})
             if sides := {str(i): x for i, x in enumerate(arrays) if i}:
@@ -120,10 +124,13 @@ class Stream:
         """Delete the stream after block `index`."""
         self.work.remove(f"hidden{index}-*")
 
-    def forget_inputs(self) -> None:
-        self.work.remove("input-*")
+    def forget_kept(self) -> None:
+        self.work.remove("kept-*")
+
+    def _kept(self, side: str, paths: Iterable[str], batch: int) -> Tensors:
+        names = {path: f"kept-{side}-{path}" for path in paths}
+        found = (path for path in names if self.work.file(f"{names[path]}-{batch}").exists())
+        return {path: self._read(names[path], batch)["0"] for path in found}
 
     def _read(self, name: str, batch: int) -> Tensors:
-        tensors = self.work.load(f"{name}-{batch}")
-        mx.eval(tensors)
-        return tensors
+        return self.work.load(f"{name}-{batch}")

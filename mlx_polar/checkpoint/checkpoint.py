@@ -13,8 +13,9 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .. import __version__, formats
 from ..errors import PolarError
-from ..machine import chip
+from ..machine import chip, on_cpu
 from ..model.network import Network
+from ..model.vision import towers
 from . import download, loader, source, vision
 from .adapter import Adapter
 
@@ -51,7 +52,7 @@ class Checkpoint:
         """A new lazy model, as mlx-lm loads it."""
         model = self.base_model()
         if self.adapter:
-            self.adapter.fuse_modules(model)
+            on_cpu(self.adapter.fuse_modules)(model)
         return model
 
     def base_model(self) -> nn.Module:
@@ -59,7 +60,11 @@ class Checkpoint:
         return self._open()[0]
 
     def network(self) -> Network:
-        return Network(self.model(), self.format.own_floats)
+        """A new network, of which only the last norm and its like are read."""
+        network = Network(self.model(), self.format.own_floats)
+        seeing = towers(network.model)
+        mx.eval([network.tensor(n) for n in network.outer_tensors if n.split(".")[0] not in seeing])
+        return network
 
     def _open(self) -> tuple[nn.Module, dict]:
         return loader.open_model(

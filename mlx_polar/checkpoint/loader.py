@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from mlx_lm.utils import _get_classes, load_adapters, load_config, load_model, l
 
 from .. import formats
 from ..errors import PolarError, one_line
+from ..machine import on_cpu
 from ..options import MODES, check_choice
 from ..progress import log
 from ..quant.chunks import Tensors
@@ -102,25 +104,33 @@ def open_model(
     own_file = {"model_file": None} if formats.stored_in(config).model_file else {}
     if not towers and not source.has_text_model(config):
         raise PolarError(f"Only mlx-vlm has the type {config['model_type']!r}, with its tower.")
-    try:
+
+    @on_cpu
+    def build() -> tuple[nn.Module, dict]:
         if towers and not translated:
-            model, loaded = vision.load_stock(folder), config
-        elif towers:
-            model, loaded = vision.load_translated(folder, config, read_weights()), config
-        else:
-            model, loaded = load_model(
-                folder,
-                lazy=True,
-                model_config=copy.deepcopy(config | own_file),  # Some models edit theirs.
-                get_model_classes=lambda config: _classes(folder, stated, read_weights),
-                trust_remote_code=trust_remote_code,
-            )
+            return vision.load_stock(folder), config
+        if towers:
+            return vision.load_translated(folder, config, read_weights()), config
+        return load_model(
+            folder,
+            lazy=True,
+            model_config=copy.deepcopy(config | own_file),  # Some models edit theirs.
+            get_model_classes=lambda config: _classes(folder, stated, read_weights),
+            trust_remote_code=trust_remote_code,
+        )
+
+    try:
+        if towers:
+            importlib.import_module("mlx_vlm")  # It will generate on the device of this moment.
+        model, loaded = build()
     except PolarError:
         raise
     except (ValueError, KeyError, TypeError, RuntimeError, AttributeError, ImportError) as error:
         raise _mismatch(folder, error) from error
 
-    tied = find(HEAD, dict(tree_flatten(model.parameters()))) is None
+    parameters = dict(tree_flatten(model.parameters()))
+    mx.eval([x for name, x in tree_flatten(model) if name not in parameters])  # Rotary tables.
+    tied = find(HEAD, parameters) is None
     if tied and head and head_differs():
         raise PolarError(
             f"{folder} has its own {head}, but MLX's {config['model_type']} always uses the "

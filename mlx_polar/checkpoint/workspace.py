@@ -34,7 +34,8 @@ class Workspace:
             return False
 
     def load(self, name: str) -> Tensors:
-        return mx.load(self.file(name))
+        mx.eval(tensors := mx.load(self.file(name)))
+        return tensors
 
     def save(self, name: str, tensors: Tensors, lasting: bool = True) -> None:
         """Only what is `lasting` may be used after a restart."""

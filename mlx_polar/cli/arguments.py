@@ -120,7 +120,9 @@ def _convert(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="Text, JSON, Parquet, or a folder of data or images (default: the model's own).",
     )
-    _number(add, "--num-samples", "Default: 64; 128 at high effort; 32 for rdq.")
+    _number(
+        add, "--num-samples", "Default: 48 to 128 by the model's width; twice that at high effort."
+    )
     _number(add, "--sequence-length", "Tokens in a sample (default: 512).")
     _number(add, "--seed", "Default: 0.")
 

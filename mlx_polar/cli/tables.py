@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ..progress import gigabytes
+from ..progress import duration, gigabytes
 
 
 def convert(report: dict, settings: dict) -> str:
@@ -56,8 +56,7 @@ def _dry_run(report: dict, size: str) -> str:
         sizes
     )
     sections.append(table(("Kind of layer", "Count", "Bits", "Group"), plan))
-    caution = " Measured KL has been 1.6 to 2.6 times the prediction."
-    return "\n\n".join([*sections, f"This plan takes {size}{kl}.{caution * bool(kl)}"])
+    return "\n\n".join([*sections, f"This plan takes {size}{kl}."])
 
 
 def evaluate(rows: list[dict], settings: dict) -> str:
@@ -146,7 +145,22 @@ def parity(report: dict, settings: dict) -> str:
     ]
     alone = "" if report["gpu"] else " There is no GPU, so this checks the CPU against float64."
     header = ("Check", "Against", "Difference", "Tolerance", "")
-    return f"Device: {report['device']}.{alone}\n\n{table(header, rows)}"
+    speeds = [
+        (f"{r['format']}, {r['bits']} bits", "yes" if r["kernel"] else "no")
+        + (f"{r['weights'] / r['seconds'] / 1e9:.3g}", f"{r['speed']:.2f}x")
+        for r in report["decoding"]
+    ]
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    forecast, room = report["forecast"], gigabytes(report["memory_bytes"])
+    sections = [
+        f"Device: {report['device']}, which may use {room}.{alone}\n{report['system']}, {versions}",
+        table(header, rows),
+        table(("Decoding", "Kernel", "Billion weights/s", "Against stock"), speeds),
+        f"A 9B model should convert in about {duration(forecast['seconds'])}, with "
+        f"{gigabytes(forecast['memory'])} of memory and {gigabytes(forecast['disk'])} of disk.",
+        "Passed." if report["passed"] else "FAILED.",
+    ]
+    return "\n\n".join(sections)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence]) -> str:

@@ -16,15 +16,12 @@ from ..model.sizes import running_bytes
 from ..model.survey import Survey
 from ..progress import Progress
 from .job import Job
+from .prediction import Predictor
 
 SENSITIVITY_TOKENS = 16_384
 SENSITIVITY_BYTES = 4e9
 """Disk for the blocks' inputs during the backward pass."""
 TABLE_BPW = (2.5, 3.0, 3.5, 4.0, 4.5, 5.0, 5.5, 6.0)
-
-
-def predicted_kl(plan: Plan, sensitivities: Mapping[str, float]) -> float:
-    return sum(sensitivities.get(path, 0) * noise(grid) for path, grid in plan.grids.items())
 
 
 def choose_bits(
@@ -40,7 +37,7 @@ def choose_bits(
     return Plan({path: grids[picks[path]] for path, grids in choices.grids.items()}, choices.kept)
 
 
-def size_table(job: Job, sensitivities: Mapping[str, float]) -> list[dict]:
+def size_table(job: Job, predict: Predictor) -> list[dict]:
     """What a range of size targets would give."""
     network, options = (
         job.source.meta,
@@ -52,7 +49,7 @@ def size_table(job: Job, sensitivities: Mapping[str, float]) -> list[dict]:
     running = running_bytes(job.source.model(), job.options.context_tokens)
     for bpw in (bpw for bpw in TABLE_BPW if bpw * network.size / 8 >= least):
         size = int(bpw * network.size / 8)
-        kl = predicted_kl(choose_bits(choices, sensitivities, size, 2**13), sensitivities)
+        kl = predict(choose_bits(choices, predict.sensitivities, size, 2**13))
         rows.append(
             {"bpw": bpw, "size_bytes": size, "kl": kl, "mac_gb": smallest_mac(size + running)}
         )

@@ -61,9 +61,9 @@ def _reload(job: Job, folder: Path) -> Checkpoint:
         raise _broken(f"mlx-lm would run it without {lost[0]}")
     written: Tensors = {}
     for part in job.parts:
-        written |= {name: x for name, x in job.work.load(part).items() if x.ndim <= 1}
+        written |= {name: x for name, x in mx.load(job.work.file(part)).items() if x.ndim <= 1}
     for name in written.keys() & result.meta.parameters().keys():
-        if not mx.array_equal(result.meta.tensor(name), written[name]):
+        if not mx.array_equal(result.meta.tensor(name), written[name], stream=mx.cpu):
             raise _broken(f"mlx-lm changes {name} each time it loads this type of model")
     sketch(result.model(), f"quantized {result.meta.name}", length=2)
     return result

@@ -44,7 +44,7 @@ def _quantize(job: Job, given: Given) -> dict:
     options, plan, measured = job.options, job.choices.smallest, Measurements(job, given)
     if options.sized:
         plan = bits.choose_bits(job.choices, measured.sensitivities, job.choices.limit)
-        log.info(f"Predicted KL {bits.predicted_kl(plan, measured.sensitivities):.4f}")
+        log.info(f"Predicted KL {measured.predictor(plan):.4f}")
     if options.dry_run:
         return preview(job, plan, measured)
     if not options.calibrated:

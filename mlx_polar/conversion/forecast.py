@@ -8,17 +8,17 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ..calibration import sampler
 from ..calibration.expert_statistics import EXPERT_HESSIANS
+from ..calibration.sampler import Sampler
 from ..calibration.sensitivity import TWO_SIDED_ROWS
 from ..calibration.sequential import KEPT_BYTES
 from ..calibration.streams import BATCH_TOKENS
-from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.workspace import check_disk, work_root
 from ..errors import PolarError
 from ..machine import memory_limit
 from ..model.layers import Layer
 from ..model.network import Network
+from ..model.sizes import unfused_heads
 from ..options import Options
 from ..progress import duration, gigabytes, log
 from ..quant.chunks import WHOLE
@@ -36,10 +36,11 @@ class Forecast:
     seconds: float
 
 
-def forecast(source: Checkpoint, options: Options, size: float) -> Forecast:
-    """`size` is the output's."""
-    network = source.meta
-    stored, written = source.nbytes / network.size, size / network.size  # Bytes a weight.
+def forecast(
+    network: Network, nbytes: float, writer: Sampler, options: Options, size: float
+) -> Forecast:
+    """`nbytes` is the source's size, and `size` the output's."""
+    stored, written = nbytes / network.size, size / network.size  # Bytes a weight.
     blocks = [[network.layers[p] for p in network.layers_in(block)] for block in network.blocks]
     block = max(sum(layer.size for layer in layers) for layers in blocks)
     outer = [network.layers[path].size for path in network.outer_layers]
@@ -57,13 +58,15 @@ def forecast(source: Checkpoint, options: Options, size: float) -> Forecast:
     held = (sum(x.size * (8 if x.size <= WHOLE else stored) for x in layers) for layers in blocks)
     in_block = max(held) + block * written + 8 * max(max(map(_matrix, inner)) - WHOLE, 0)
     experts = max(x.is_routed * x.shape[0] * x.shape[-1] ** 2 for x in inner)
+    # Metal writes out the scores of some heads, and its `addmm` never works in place.
+    batch += 8 * max(BATCH_TOKENS, length) * length * unfused_heads(network) + 4 * widest * width
     in_block += max(16 * widest**2, 8 * widest**2 + batch, 16 * min(experts, EXPERT_HESSIANS))
     if options.measured:
         in_block += 2 * max(sum(map(_matrix, layers)) for layers in blocks)
     memory = _PROGRAM + max(vocabulary + 16 * width**2, in_block)
     if not options.calibration:
-        copy = sampler.choose(source).nbytes or 1e9
-        memory = max(memory, _PROGRAM + copy + min(sampler.CACHE_BYTES, 3 * copy))
+        copy = writer.nbytes or 1e9
+        memory = max(memory, _PROGRAM + copy + min(writer.room, 3 * copy))
     disk = 2 * size + 6 * 4 * tokens * width + min(KEPT_BYTES, 8 * tokens * (width + widest))
     if options.measured:
         sides = sum(4 * x.shape[-2] ** 2 for x in inner if x.shape[-2] <= TWO_SIDED_ROWS)

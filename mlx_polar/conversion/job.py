@@ -72,7 +72,8 @@ class Job:
         if self.options.dtype or self.ranks.size > 1:
             raise overflow
         log.info(f"{overflow.reason}, so the output is bfloat16")
-        choices = Choices(self.source.meta, self.options, self.format, mx.bfloat16, {})
+        fixed = {path: replace(g, dtype=mx.bfloat16) for path, g in self.choices.fixed.items()}
+        choices = Choices(self.source.meta, self.options, self.format, mx.bfloat16, fixed)
         return replace(self, choices=choices, work=self.work.within("bfloat16"))
 
     @property
@@ -101,8 +102,10 @@ class Job:
             elif name in self.choices.kept and layer.kept:
                 tensors |= {f"{name}.{key}": x for key, x in layer.kept.tensors.items()}
             else:
+                network.load(name, remember=False)
                 parts = ({"w": layer.read(r).astype(self.dtype)} for r in runs(layer.shape))
                 tensors[f"{name}.weight"] = join(parts)["w"]
+        mx.eval(tensors)
         for stage in () if self.format.stores_scales else stages:
             scales = solved[stage.layers[0]].channel_scales if stage.layers[0] in solved else None
             if (fold := stage.fold) and scales is not None:
@@ -129,6 +132,5 @@ class Job:
             path, _, kind = name.rpartition(".")
             if path in plan.grids and path not in but:
                 layers.setdefault(path, {})[kind] = tensor
-        mx.eval(layers)
         scales = {path: tensors.pop("channel_scales", None) for path, tensors in layers.items()}
         return {path: Quantized(plan.grids[path], layers[path], scales[path]) for path in layers}

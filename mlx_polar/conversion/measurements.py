@@ -9,11 +9,13 @@ from pathlib import Path
 import mlx.core as mx
 
 from ..checkpoint.workspace import digest
+from ..model import frozen
 from ..model.rotation import Rotation
 from ..model.survey import Survey, surveyed
 from ..progress import log
 from . import bits, rotation_choice, towers
 from .job import Job
+from .prediction import Predictor, flips
 from .samples import Given, Samples, calibration_data, probe_tokens
 
 
@@ -24,8 +26,11 @@ class Measurements:
     @functools.cached_property
     def survey(self) -> Survey:
         """The stages, the folds, and the layers that write to the residual stream."""
-        job = self.job
-        found = surveyed(job.source.network, probe_tokens(job.source), job.format.stock)
+        job, name = self.job, f"survey-{self.job.format.name}"
+        if not job.cache.has(name):
+            found = surveyed(job.source.network, probe_tokens(job.source), job.format.stock)
+            job.cache.save(name, frozen.freeze(found))
+        found = frozen.thaw(job.cache.load(name))
         return found.without_last_fold() if job.keeps_hidden_states else found
 
     @functools.cached_property
@@ -36,7 +41,7 @@ class Measurements:
     @functools.cached_property
     def rotates(self) -> bool:
         """Whether a rotation keeps the model's function, and does its rounding no harm."""
-        job, name = self.job, f"rotation-{self.job.format.name}"
+        job, name = self.job, self._effects
         if job.choices.kept or job.keeps_hidden_states or not job.options.algorithm.gptq:
             return False
         if not job.cached(name):
@@ -67,6 +72,14 @@ class Measurements:
         return {path: value.item() for path, value in job.cache.load(name).items()}
 
     @property
+    def predictor(self) -> Predictor:
+        job, sensitivities = self.job, self.sensitivities
+        if not job.cached(name := f"flips-{self._name}"):
+            job.cache.save(name, {"flips": flips(job, self.samples.calibration)})
+        floor = job.cache.load(self._effects)["alone"].item() if self.rotates else 0
+        return Predictor(sensitivities, max(floor, 0), job.cache.load(name)["flips"].item())
+
+    @property
     def output_hessians(self) -> list[Path]:
         """Each block's file of them, for the layers that are rounded two-sided."""
         measured = self.job.options.measured and self.sensitivities
@@ -77,6 +90,10 @@ class Measurements:
     def _candidate(self) -> Rotation | None:
         found = self.survey.rotation
         return found and towers.with_towers(self.job, found)
+
+    @property
+    def _effects(self) -> str:
+        return f"rotation-{self.job.format.name}"
 
     @property
     def _name(self) -> str:

@@ -34,7 +34,6 @@ def round_plainly(job: Job, plan: Plan) -> None:
     for number, names in list(enumerate(parts))[done:]:
         solved = {}
         for path in (name for name in names if name in plan.grids):
-            network.layers[path].load(remember=False)
             network.check_finite([path])
             grid = plan.grids[path]
             solved[path] = by_runs(network.layers[path], grid, grid.round_alone if exact else None)
@@ -96,12 +95,13 @@ class Calibration:
 
         def quantize(index: int, names: list[str]) -> None:
             outputs = mx.load(output_hessians[index]) if index < len(output_hessians) else {}
+            mx.eval(outputs)
             solver = dataclasses.replace(calibrator.solver, output_hessians=outputs)
             solved = dataclasses.replace(calibrator, drifted=drifted, solver=solver).block(index)
             for path in job.choices.towers.keys() & names:
-                solved[path] = by_runs(
-                    network.layers[path], grid := self.plan.grids[path], grid.round_alone
-                )
+                network.load(path, remember=False)
+                grid = self.plan.grids[path]
+                solved[path] = by_runs(network.layers[path], grid, grid.round_alone)
             job.store(index + 1, network, names, solved, self.survey.stages[index])
 
         progress = Progress(f"Quantizing {depth} blocks", depth + 1 - done)

@@ -55,9 +55,9 @@ def start(model: str | Path, mlx_path: str | Path, options: Options) -> Iterator
         if probe and options.sized:
             fixed = towers.tower_grids(checkpoint, probe, format, dtype)
         choices = Choices(checkpoint.meta, options, format, dtype, fixed)
-        forecast.check(
-            forecast.forecast(checkpoint, options, choices.expected_bytes()), options, out
-        )
+        size, writer = choices.expected_bytes(), sampler.choose(checkpoint)
+        predicted = forecast.forecast(checkpoint.meta, checkpoint.nbytes, writer, options, size)
+        forecast.check(predicted, options, out)
         # Work is taken up again only if everything that decides its result is the same.
         sampled = [checkpoint.identity, ranks.size, ranks.rank, given.digest]
         settings = dataclasses.asdict(options) | {"calibration": None, "upload_repo": None}
@@ -69,7 +69,7 @@ def start(model: str | Path, mlx_path: str | Path, options: Options) -> Iterator
         work = kept = stack.enter_context(own)
         if options.calibrated:
             sampled += [options.sample_count, options.sequence_length, options.seed]
-            sampled += [sampler.choose(checkpoint), checkpoint.dtype == mx.float16 != dtype]
+            sampled += [writer, checkpoint.dtype == mx.float16 != dtype]
             kept = stack.enter_context(cache.entry(sampled, work))
         yield Job(checkpoint, options, format, out, choices, ranks, work, kept, probe), given
 
@@ -111,6 +111,7 @@ def _open_source(
         log.warning(blas.ADVICE)
     if options.context and not (options.fit or options.dry_run):
         log.warning("--context has no effect without --fit or --dry-run.")
+    options = options.suited_to(checkpoint.meta.channels)
     return checkpoint, _fitted(checkpoint, options) if options.fit else options
 
 

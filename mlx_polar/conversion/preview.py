@@ -13,6 +13,6 @@ def preview(job: Job, plan: Plan, measured: Measurements) -> dict:
         return report | {"predicted_kl": None, "sizes": []}
     return report | {
         "rotated": measured.rotates,
-        "predicted_kl": bits.predicted_kl(plan, measured.sensitivities),
-        "sizes": bits.size_table(job, measured.sensitivities),
+        "predicted_kl": measured.predictor(plan),
+        "sizes": bits.size_table(job, measured.predictor),
     }

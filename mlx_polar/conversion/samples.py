@@ -96,5 +96,4 @@ def _from_model(job: Job) -> Samples:
         )
         job.cache.save("tokens", {"tokens": ranks.gather(mx.array(rows)).reshape(-1, shape[1])})
     tokens = job.cache.load("tokens")["tokens"]
-    mx.eval(tokens)
     return Samples(tokens[: options.sample_count], tokens[options.sample_count : wanted])

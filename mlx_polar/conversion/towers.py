@@ -35,6 +35,7 @@ def probe(source: Checkpoint) -> ImageProbe | None:
     picture, network = next(itertools.islice(pictures.drawn(0), 4, None)), source.network()
     try:
         prompt = source.processor.prompt(picture.images, picture.turns)
+        network.load_encoders()
         with replaced(network.kernels):
             return vision.probe(network.model, prompt)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
@@ -116,7 +117,6 @@ def _flat(prompt: Prompt, pixels: bool) -> Tensors:
 
 
 def _prompt(flat: Tensors) -> Prompt:
-    mx.eval(flat)
     inputs, features = (
         {name.removeprefix(part): x for name, x in flat.items() if name.startswith(part)}
         for part in ("inputs.", "features.")

@@ -6,6 +6,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from ..model.layers import Kept
+from ..model.vision import TEXT
 from ..options import GROUP_SIZES
 from ..quant.grids.affine import Affine
 from ..quant.grids.grid import Grid
@@ -38,7 +39,10 @@ class AffineFormat(Format):
         common = max(every := list(layouts.values()), key=every.count)
         layouts |= {path: layer.layout for path, layer in kept.items()}
         others = {path: layouts[path] for path in sorted(layouts) if layouts[path] != common}
-        return config | {"quantization": common | others}
+        # mlx-swift's text loaders take this prefix off the weights, but not off these keys.
+        short = {path.removeprefix(f"{TEXT}."): layout for path, layout in others.items()}
+        short = {path: short[path] for path in short if path not in layouts}
+        return config | {"quantization": common | others | short}
 
     def claims(self, config: dict) -> bool:
         return bool(config.get("quantization"))

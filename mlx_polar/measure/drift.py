@@ -150,6 +150,8 @@ def _check_basis(checkpoint: Checkpoint, truth: Checkpoint) -> None:
         max((x for x in c.network().layers.values() if x.is_embedding), key=lambda x: x.shape[0])
         for c in (checkpoint, truth)
     )
+    for embedding in (ours, theirs):
+        embedding.load(remember=False)
     rows = ours.read(slice(0, 256))
     if rows.shape[-1] == truth.meta.layers[truth.meta.head].shape[-1]:
         rows = _turned_back(rows, writer.read_changes(checkpoint.folder))

@@ -1,22 +1,25 @@
-"""Check that a device computes what the CPU computes, or the CPU what float64 does."""
+"""A report on a device: whether it computes what the CPU and float64 do, and how quickly."""
 
+import dataclasses
 import json
 import platform
+import sys
 import tempfile
 from pathlib import Path
 
 import mlx.core as mx
+import mlx_lm
 import numpy as np
 
-from .. import machine
+from .. import __version__, machine
 from ..errors import PolarError
-from . import parity_cases
+from . import parity_cases, parity_speed
 
 FILE_VERSION = 1
 
 
 def parity(*, save: str | Path | None = None, compare: str | Path | None = None) -> dict:
-    """Run every case on the default device. The result has the `checks`, and `passed` if all did.
+    """Check and time the default device. docs/python.md lists the result's keys.
 
     `save` writes this device's results to a new file; `compare` also checks against such a file.
     """
@@ -31,6 +34,7 @@ def parity(*, save: str | Path | None = None, compare: str | Path | None = None)
             with mx.stream(mx.cpu):
                 references["CPU"] = parity_cases.run(Path(folder) / "cpu")
         references["float64"] = parity_cases.exact(Path(folder) / "device")
+        decoding, forecast = parity_speed.decoding(), parity_speed.nine_b()
 
     checks = []
     for against, results in references.items():
@@ -43,8 +47,20 @@ def parity(*, save: str | Path | None = None, compare: str | Path | None = None)
         results = {name: values.tolist() for name, values in found.items()}
         saved = {"version": FILE_VERSION, "device": device, "results": results}
         Path(save).write_text(json.dumps(saved))
-    passed = all(check["passed"] for check in checks)
-    return {"device": device, "gpu": gpu, "checks": checks, "passed": passed}
+    kernels = not (gpu and mx.metal.is_available()) or all(row["kernel"] for row in decoding)
+    system = f"macOS {platform.mac_ver()[0]}" if sys.platform == "darwin" else platform.system()
+    versions = {"mlx-polar": __version__, "mlx": mx.__version__, "mlx-lm": mlx_lm.__version__}
+    return {
+        "device": device,
+        "gpu": gpu,
+        "system": system,
+        "memory_bytes": machine.memory_limit(),
+        "versions": versions | {"Python": platform.python_version()},
+        "checks": checks,
+        "decoding": decoding,
+        "forecast": dataclasses.asdict(forecast),
+        "passed": kernels and all(check["passed"] for check in checks),
+    }
 
 
 def _read(file: Path) -> tuple[str, dict[str, np.ndarray]]:

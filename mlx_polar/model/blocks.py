@@ -43,6 +43,7 @@ def enter(network: Network, tokens: mx.array | Prompt) -> Tensors:
     entry: Tensors = {}
 
     def record(key: str, call: Callable, *args: Any) -> mx.array:
+        network.load(key.partition("#")[0], remember=False)
         entry[key] = call(*args)
         return copy.copy(entry[key])
 

@@ -1,9 +1,14 @@
-"""Run a stack of experts one expert at a time: whole, in float32, a stack takes a gigabyte."""
+"""Run a stack of experts a few at a time: whole, in float32, a stack takes a gigabyte."""
+
+import math
 
 import mlx.core as mx
 import numpy as np
 
-from ..quant.chunks import Reader
+from ..quant.chunks import Weight, runs
+
+_READS = 64
+"""Each costs a few launches, and MLX may hold a third of them at once."""
 
 
 def routed(x: mx.array, choice: mx.array) -> tuple[dict[int, mx.array], mx.array]:
@@ -21,12 +26,16 @@ def routed(x: mx.array, choice: mx.array) -> tuple[dict[int, mx.array], mx.array
     return dict(zip(chosen.tolist(), groups, strict=True)), places
 
 
-def apply(read: Reader, x: mx.array, choice: mx.array) -> mx.array:
+def apply(stack: Weight, x: mx.array, choice: mx.array) -> mx.array:
     """Each input (..., 1, n) times its expert's weight: (..., 1, rows)."""
+    (groups, places), read, outputs = routed(x, choice), stack.read, []
+    for run in runs(stack.shape, math.prod(stack.shape) // _READS):
+        if chosen := [expert for expert in range(run.start, run.stop) if expert in groups]:
 
-    def product(expert: int, inputs: mx.array) -> mx.array:
-        # A backward pass reads the weight again, and so does not hold them all.
-        return mx.checkpoint(lambda x: x @ read(slice(expert, expert + 1))[0].T)(inputs)
+            def products(*inputs: mx.array, chosen: list[int] = chosen) -> list[mx.array]:
+                weights = read(slice(chosen[0], chosen[-1] + 1))
+                return [x @ weights[e - chosen[0]].T for x, e in zip(inputs, chosen, strict=True)]
 
-    groups, places = routed(x, choice)
-    return mx.concatenate([product(*group) for group in groups.items()])[places[..., None]]
+            # A backward pass reads the weights again, and so does not hold them all.
+            outputs += mx.checkpoint(products)(*(groups[expert] for expert in chosen))
+    return mx.concatenate(outputs)[places[..., None]]

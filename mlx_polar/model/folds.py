@@ -19,6 +19,8 @@ class Fold:
     """The number of the producer's outputs."""
     offset: float | None
     """A norm multiplies by `offset` + weight. None for a linear layer."""
+    sharers: tuple[str, ...] = ()
+    """Later stages' layers that read it too, and so take the same scales: a router's experts."""
 
     def pool(self, values: mx.array) -> mx.array:
         """Average values (..., n) over channels that share a row, as query heads share values."""

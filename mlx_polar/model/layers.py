@@ -12,6 +12,7 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from ..errors import PolarError
 from ..quant.chunks import ALL, Reader, Tensors, join, remembered, runs
+from ..quant.linalg import product
 from . import experts
 
 # By module and name, as mlx-vlm has its own copies of mlx-lm's layers.
@@ -88,6 +89,11 @@ class Layer(nn.Module):
         return math.prod(self.shape)
 
     @property
+    def active(self) -> int:
+        """About how many of its weights a token meets: it takes some eight experts."""
+        return self.size // self.shape[0] * min(self.shape[0], 8) if self.is_routed else self.size
+
+    @property
     def weight(self) -> mx.array:
         return self.read(ALL)
 
@@ -116,8 +122,11 @@ class Layer(nn.Module):
             return self.project(x)
         if self.is_routed and self._loaded:
             # This evaluates the router's choice, which a mere sketch of the model must not.
-            y = experts.apply(self.read, x, args[0])
+            y = experts.apply(self, x, args[0])
             return y + self.bias[args[0][..., None]] if "bias" in self else y
+        if self.kind is nn.Linear:
+            y = product(x, self.weight.T)
+            return y + self.bias if "bias" in self else y
         plain = nn.Module()
         plain.weight = self.weight
         if "bias" in self:
@@ -164,8 +173,9 @@ class Layer(nn.Module):
         """
         if self._stored is not None:
             mx.eval(self._stored())
-            self.read = remembered(self.read, self.shape) if remember else self.read
-            self._stored, self._loaded, self._in_runs = None, True, in_runs
+            self._loaded, self._in_runs = True, in_runs
+            if remember:
+                self.read, self._stored = remembered(self.read, self.shape), None
 
     def release(self) -> None:
         """Let the weight go."""

@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten, tree_map, tree_unflatten
 from mlx_lm.models.cache import make_prompt_cache
 
 from ..errors import PolarError
+from ..machine import on_cpu
 from ..quant.chunks import Reader, Tensors, runs
 from ..quant.grids.grid import Grid
 from .intercept import intercept, replaced
@@ -31,6 +32,7 @@ class Network:
     A released weight is gone, so each pass over the model opens a new `Network`.
     """
 
+    @on_cpu
     def __init__(self, model: nn.Module, own_floats: tuple[str, ...] = ()):
         """`own_floats` are the endings of tensors whose dtype is not the model's."""
         self.model = model
@@ -71,6 +73,12 @@ class Network:
         others = sum(p.size for p in self.parameters().values())
         return others + sum(layer.size for layer in self.layers.values())
 
+    @property
+    def channels(self) -> float:
+        """The widest input of a block's layers. An expert's counts more, as it sees few tokens."""
+        layers = [self.layers[path] for block in self.blocks for path in self.layers_in(block)]
+        return max((layer.shape[-1] * layer.size / layer.active for layer in layers), default=0)
+
     def layers_in(self, block: str) -> list[str]:
         return sorted(path for path in self.modules_in(block) if path in self.layers)
 
@@ -100,11 +108,11 @@ class Network:
         if tensors:
             self.model.update(tree_unflatten(list(tensors.items())))
 
-    def load(self, path: str) -> None:
+    def load(self, path: str, remember: bool = True) -> None:
         """Read a module's weights now: a GPU command that waits for the disk is killed."""
         mx.eval(self.parameters(path))
         for layer in self._layers_at(path):
-            self.layers[layer].load()
+            self.layers[layer].load(remember)
 
     def release(self, path: str, parameters: bool = True) -> None:
         """Let go of a module's layers' weights, and of its other tensors unless told not to."""
@@ -125,6 +133,7 @@ class Network:
         """Refuse a NaN or an infinity in the named layers and tensors."""
         for name in names:
             if name in self.layers:
+                self.load(name, remember=False)
                 for rows in runs(self.layers[name].shape):
                     check_finite({f"{name}.weight": self.layers[name].read(rows)})
             else:
@@ -209,12 +218,17 @@ class Network:
         mx.eval(hidden)
         return hidden[0]
 
+    def load_encoders(self) -> None:
+        """Read the towers, and the embeddings among which their features go."""
+        for path in [
+            *towers(self.model),
+            *(p for p in self.outer_layers if self.layers[p].is_embedding),
+        ]:
+            self.load(path, remember=False)
+
     def encode(self, prompt: Prompt) -> Prompt:
         """Run the towers on a prompt's images."""
-        for name in towers(self.model):
-            mx.eval(self.parameters(name))
-        for path in self.tower_layers:
-            self.layers[path].load(remember=False)
+        self.load_encoders()
         with replaced(self.kernels):
             return self.model.encode(prompt)
 
@@ -261,6 +275,7 @@ def batches(tokens: mx.array, limit: int) -> list[mx.array]:
 
 def check_finite(tensors: Tensors, advice: str = ". The model is damaged") -> None:
     for name, tensor in tensors.items():
+        mx.eval(tensor)
         # Zero times anything but a finite number is NaN, and this is quicker than `isfinite`.
         if mx.isnan((tensor * 0).sum()):
             raise PolarError(f"{name} holds a NaN or an infinity{advice}.")

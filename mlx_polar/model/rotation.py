@@ -15,12 +15,13 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from ..machine import on_cpu
 from ..quant.basis import Basis, Change
 from ..quant.chunks import runs
 from .layers import Layer
 from .network import Network
 from .vision import VisionLanguage
-from .wiring import Call, agree
+from .wiring import Call, agree, among
 
 KEPT_CHANNELS = {True: 8, False: 24}
 """By whether the format has group biases. One with channel scales instead can afford more."""
@@ -41,6 +42,7 @@ class Rotation:
     head_gain: mx.array | None
     """What the last norm multiplies by, if the head is tied and so cannot take that over."""
 
+    @on_cpu
     def apply(self, network: Network) -> Network:
         """Rewrite a network, lazily."""
         for path in self.embeddings:
@@ -114,6 +116,7 @@ class Roles:
             head_gain = gains[last] / scales**2
             weights[last] = head_gain - offsets[last]
         mx.eval(weights, gains)
+        network.load(head, remember=False)
         basis = _basis(network.layers[head], scales, kept, biases)
         taken = {path: gains[norm] for path, norm in readers.items()}
         return Rotation((basis,), self.embeddings, weights, taken, self.writers, head_gain)
@@ -164,10 +167,8 @@ def _offset(weight: mx.array, call: Call) -> float | None:
 
 
 def _read_from(x: mx.array, normed: dict[str, mx.array]) -> str | None:
-    """The norm that made x. Experts get its tokens in another order."""
-    token = x.reshape(-1, x.shape[-1])[0]
-    alike = {path: rows for path, rows in normed.items() if rows.shape[-1] == token.size}
-    return next((path for path, rows in alike.items() if (rows == token).all(-1).any()), None)
+    """The norm that made x."""
+    return next((path for path, rows in normed.items() if among(x, rows)), None)
 
 
 def _rewrite(network: Network, path: str, change: Callable[[mx.array], mx.array]) -> None:

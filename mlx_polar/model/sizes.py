@@ -36,8 +36,8 @@ def working_bytes(model: nn.Module, context: int) -> int:
     """About the activations of one step of a prompt, in 16 bits. It uses the model up."""
     tokens, network = min(context, _PROMPT_STEP), Network(model)
     layers = [network.layers[path] for block in network.blocks for path in network.layers_in(block)]
-    # A token takes some eight experts. Gate, up, their product and its input are alive together.
-    widest = max(max(x.shape[-2:]) * (min(x.shape[0], 8) if x.is_routed else 1) for x in layers)
+    # Gate, up, their product and its input are alive together.
+    widest = max(x.active // min(x.shape[-2:]) for x in layers)
     return 2 * tokens * 4 * widest + 2 * tokens * context * unfused_heads(network)
 
 

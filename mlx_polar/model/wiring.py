@@ -32,10 +32,15 @@ class Stage:
 
     def moved(self, old: str, new: str) -> "Stage":
         """The same stage in another block."""
-        fold = self.fold and dataclasses.replace(
-            self.fold, producer=new + self.fold.producer.removeprefix(old)
-        )
-        return Stage(tuple(new + path.removeprefix(old) for path in self.layers), self.gain, fold)
+
+        def move(*paths: str) -> tuple[str, ...]:
+            return tuple(new + path.removeprefix(old) for path in paths)
+
+        if fold := self.fold:
+            fold = dataclasses.replace(
+                fold, producer=move(fold.producer)[0], sharers=move(*fold.sharers)
+            )
+        return Stage(move(*self.layers), self.gain, fold)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,12 @@ def agree(found: mx.array, expected: mx.array, size: mx.array | None = None) -> 
     norm = functools.partial(mx.linalg.norm, axis=-1)
     allowed = TOLERANCE * norm(expected if size is None else size) + 1e-6 * norm(expected)
     return bool((norm(found - expected) <= allowed).all())
+
+
+def among(x: mx.array, rows: mx.array) -> bool:
+    """Whether the first token of x is one of these. Experts get their tokens in another order."""
+    token = x.reshape(-1, x.shape[-1])[0]
+    return rows.shape[-1] == token.size and bool((rows == token).all(-1).any())
 
 
 class Probe:
@@ -90,14 +101,17 @@ class Probe:
                 group.append(call)
         stages = []
         for position, group in enumerate(groups):
-            later = [call.path for rest in groups[position + 1 :] for call in rest]
-            stages.append(Stage(tuple(call.path for call in group), self._gain(group, later)))
+            silent = [call.path for rest in groups[position + 1 :] for call in rest]
+            stages.append(Stage(tuple(call.path for call in group), self._gain(group, silent)))
         folds = {stage.layers: stage.fold for stage in guess}
         guessed = [dataclasses.replace(stage, fold=folds.get(stage.layers)) for stage in stages]
         if guess and self._holds(guessed):
             return guessed
         for position, (stage, group) in enumerate(zip(stages, groups, strict=True)):
-            trials = (dataclasses.replace(stage, fold=fold) for fold in self._folds(group[0]))
+            later = [call for rest in groups[position + 1 :] for call in rest]
+            sharers = tuple(call.path for call in later if among(call.input, group[0].input))
+            found = (dataclasses.replace(fold, sharers=sharers) for fold in self._folds(group[0]))
+            trials = (dataclasses.replace(stage, fold=fold) for fold in found)
             sound = (trial for trial in trials if self._holds([*stages[:position], trial]))
             stages[position] = next(sound, stage)
         return stages
@@ -115,7 +129,7 @@ class Probe:
         for stage, fold in folds:
             scales = fold.pool(2 ** _noise(fold.rows.shape))
             tensors |= fold.apply(scales, tensors)
-            for path in stage.layers:
+            for path in stage.layers + fold.sharers:
                 handlers[path] = lambda call, x, *args, s=scales, **kw: call(x * s, *args, **kw)
         weights = {
             path: tensors.pop(f"{path}.weight").__getitem__

@@ -69,7 +69,12 @@ def round_tiles(weight: mx.array, factor: Factor, grid: Grid, rounding: Callable
         return errors
 
     sweep(round_tile, size, _take(weight.swapaxes(1, 2), order), lower)
-    codes, *parameters = (mx.concatenate(parts, axis=1) for parts in zip(*tiles, strict=True))
+    return stored([mx.concatenate(x, axis=1) for x in zip(*tiles, strict=True)], factor, grid)
+
+
+def stored(rounded: list[mx.array], factor: Factor, grid: Grid) -> Tensors:
+    """Pack the codes and parameters of all tiles, (batch, column, row) in the order of rounding."""
+    (codes, *parameters), order, size = rounded, factor.order, grid.group_size
     columns, groups = mx.argsort(order, axis=-1), mx.argsort(order[:, ::size], axis=-1)
     parts = _take(codes, columns), *(_take(x, groups) for x in parameters)
     return grid.store(*(part.swapaxes(1, 2) for part in parts))

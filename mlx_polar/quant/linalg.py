@@ -9,6 +9,44 @@ DISPATCH = 2**38
 """Multiplications in one product. macOS kills a GPU command that holds up the display."""
 
 
+STRIP, RIDGE_STRIP = 192, 2048
+"""Symmetric and triangular products go in strips. Narrower ones would not repay their launches."""
+Gram = list[mx.array]
+"""xᵀx is symmetric, so only strips of rows from the diagonal on are computed and summed."""
+
+
+def product(left: mx.array, right: mx.array) -> mx.array:
+    """left (..., n) @ right (n, m), lazily, in as many dispatches as it needs."""
+    if left.size * right.shape[1] <= DISPATCH:
+        return left @ right
+    columns = runs((right.shape[1], left.size), DISPATCH)
+    return mx.concatenate([left @ right[:, own] for own in columns], -1)
+
+
+def gram(x: mx.array, total: Gram | None = None) -> Gram:
+    """xᵀx for rows x (count, n), added to `total`."""
+    n = x.shape[1]
+    pairs = [(x[:, own].T, x[:, own.start :]) for own in _strips(n)]
+    if total is None:
+        return [left @ right for left, right in pairs]
+    return [mx.addmm(strip, *pair) for strip, pair in zip(total, pairs, strict=True)]
+
+
+def symmetric(total: Gram) -> mx.array:
+    """The whole matrix."""
+    n = total[0].shape[1]
+    matrix = mx.zeros((n, n))
+    for own, strip in zip(_strips(n), total, strict=True):
+        matrix[own.start :, own] = strip.T
+        matrix[own, own.start :] = strip
+        mx.eval(matrix)
+    return matrix
+
+
+def _strips(n: int) -> list[slice]:
+    return runs((n,), max(STRIP, n // 16))
+
+
 def mean_diagonal(hessian: mx.array) -> mx.array:
     """(..., 1, 1), and never zero."""
     return mx.maximum(mx.diagonal(hessian, 0, -2, -1).mean(-1), 1e-30)[..., None, None]
@@ -48,11 +86,18 @@ def inverse_factor(matrix: mx.array) -> mx.array:
 def ridge(target: mx.array, hessian: mx.array, damping: float | mx.array) -> mx.array:
     """target·(H + damping·mean(diag H)·I)⁻¹."""
     upper = inverse_factor(damped(hessian, damping))
-    size = mean_diagonal(hessian)
-    parts = (
-        {"rows": (target[..., rows, :] / size) @ upper.swapaxes(-1, -2) @ upper}
-        for rows in runs((target.shape[-2], upper.size), DISPATCH)
-    )
+    size, strips = mean_diagonal(hessian), runs(upper.shape[-1:], RIDGE_STRIP)
+
+    def solved(rows: slice) -> dict[str, mx.array]:
+        """Both products skip the factor's zeros."""
+        x = target[..., rows, :] / size
+        halves = [x[..., s.start :] @ upper[..., s, s.start :].swapaxes(-1, -2) for s in strips]
+        x = mx.concatenate(halves, -1)
+        return {
+            "rows": mx.concatenate([x[..., : s.stop] @ upper[..., : s.stop, s] for s in strips], -1)
+        }
+
+    parts = map(solved, runs((target.shape[-2], upper.size), DISPATCH))
     result = join(parts, -2)["rows"]
     mx.eval(result)
     return result

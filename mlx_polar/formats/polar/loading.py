@@ -6,6 +6,7 @@ import math
 import os
 import statistics
 import timeit
+from collections.abc import Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -72,14 +73,15 @@ def _expanded_is_quicker(layers: list[PolarLayer]) -> bool:
     if not any(layer.has_kernel() for layer in sample):
         return True  # Without the kernel, packed weights are decoded again for each token.
     inputs = [mx.ones((1, layer.shape[-1]), layer.dtype) for layer in sample]
+    packed = decoding_seconds(sample, inputs)
+    return decoding_seconds([layer.expand() for layer in sample], inputs) < packed
 
-    def seconds(held: list[nn.Module]) -> float:
-        mx.eval(inputs, [layer.parameters() for layer in held])
-        run = [functools.partial(layer, x) for layer, x in zip(held, inputs, strict=True)]
-        return min(timeit.repeat(lambda: mx.eval([call() for call in run]), number=1, repeat=5))
 
-    packed = seconds(sample)
-    return seconds([layer.expand() for layer in sample]) < packed
+def decoding_seconds(layers: Sequence[nn.Module], inputs: Sequence[mx.array]) -> float:
+    mx.eval([layer.parameters() for layer in layers])
+    mx.eval(inputs)
+    run = [functools.partial(layer, x) for layer, x in zip(layers, inputs, strict=True)]
+    return min(timeit.repeat(lambda: mx.eval([call() for call in run]), number=1, repeat=5))
 
 
 def prepare(model: nn.Module, mode: str, adapted: bool = False) -> None:
