@@ -2,9 +2,13 @@
 
 Peers calibrate on --calibration, which must not be the text that is scored. mlx-polar calibrates
 on the model's own writing. llama.cpp's programs must be on PATH, and `gguf` installed.
+The conversations in chat.jsonl are model-written.
 """
 
+import difflib
 import fnmatch
+import tarfile
+from argparse import Namespace
 from pathlib import Path
 
 import harness
@@ -20,6 +24,21 @@ RECIPES = {
     "target-4.51": ("ours", "mlx-polar, --target-bpw", "--target-bpw 4.51 --num-samples 16"),
     "target-high-4.51": ("ours", "mlx-polar, --target-bpw", "--target-bpw 4.51 --effort high"),
     "target-5.9": ("ours", "mlx-polar, --target-bpw", "--target-bpw 5.9 --num-samples 16"),
+    **{
+        f"target-{bpw}-{count}": (
+            "ours",
+            "mlx-polar, --target-bpw",
+            f"--target-bpw {bpw} --num-samples {count}",
+        )
+        for bpw in (3.5, 4.5)
+        for count in (32, 64, 128)
+    },
+    "cec-4-pinned": ("ours", "mlx-polar, --bits", "--layer-bits *_proj=4"),
+    "polar-high-4.28": (
+        "ours",
+        "mlx-polar, Polar format",
+        "--format polar --target-bpw 4.28 --effort high --num-samples 16",
+    ),
     **{
         f"polar-{bpw}": (
             "ours",
@@ -54,6 +73,7 @@ RECIPES = {
             *(("IQ3_S", "iq4_nl"), ("IQ4_NL", "iq4_nl"), ("IQ4_NL", "q5_0"), ("IQ4_NL", "q8_0")),
             *(("Q5_K_S", "q5_1"), ("IQ3_XXS", "q6_k"), ("IQ3_S", "q6_k"), ("Q4_K_M", "q6_k")),
             *(("IQ4_XS", "q8_0"), ("IQ4_XS", "q6_k"), ("Q4_K_S", "q4_k")),
+            *(("Q4_K_S", "q6_k"), ("IQ3_M", "q5_k"), ("IQ3_XS", "q6_k"), ("Q3_K_S", "q4_k")),
         ]
     },
 }
@@ -80,6 +100,7 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--calibration", type=Path, required=True, help="the peers' text")
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--more-texts", action="store_true", help="source code, and chat.jsonl")
     parser.add_argument("names", nargs="+", help=f"globs for: {', '.join(RECIPES)}")
     args = parser.parse_args()
     if args.calibration.resolve() == args.text.resolve():
@@ -91,6 +112,8 @@ def main() -> None:
         words: list[object] = [*options.split()]
         if program != "ours":
             words += ["--calibration", args.calibration]
+        if program == "llama.cpp":
+            words += ["--cache", folder / "gguf"]
         if name.endswith("-dwq"):
             words += ["--start", make(name.removesuffix("-dwq"))]
         return harness.make(program, args.model, folder / name, words)
@@ -98,13 +121,24 @@ def main() -> None:
     names = [name for name in RECIPES if any(fnmatch.fnmatch(name, glob) for glob in args.names)]
     if not names:
         parser.error("no recipe matches")
-    rows = harness.scores(args, [make(name) for name in names])
+    checkpoints = [make(name) for name in names]
+    rows = harness.scores(args, checkpoints)
+    others = {}
+    if args.more_texts:
+        code = "".join(Path(module.__file__).read_text("utf-8") for module in (tarfile, difflib))
+        (folder / "code.txt").write_text(code, "utf-8")
+        for title, text in {
+            "Code": folder / "code.txt",
+            "Chat": harness.HERE / "chat.jsonl",
+        }.items():
+            others[title] = harness.scores(Namespace(**vars(args) | {"text": text}), checkpoints)
     rows = [row | {"name": n, "series": RECIPES[n][1]} for n, row in zip(names, rows, strict=True)]
     harness.table(
         [
             {"Recipe": r["name"], "Quantizer": r["series"], "bpw": f"{r['bpw']:.2f}"}
             | {"KL": f"{r['kl']:.4f}", "Top-1": f"{r['top1']:.1%}"}
-            for r in sorted(rows, key=lambda row: row["bpw"])
+            | {title: f"{scores[i]['kl']:.4f}" for title, scores in others.items()}
+            for i, r in sorted(enumerate(rows), key=lambda pair: pair[1]["bpw"])
         ]
     )
     if args.plot:

@@ -1,6 +1,6 @@
 """Convert a random model of Qwen3.5-9B's width and vocabulary, cut to a few blocks.
 
-convert   the peak memory, and each block's time, operations launched and calls to `eval`
+convert   the peak memory, and each block's time, products, launches and calls to `eval`
 sampling  the peak memory of two steps of sampling from the 4-bit copy, as on a 16 GB Mac
 """
 
@@ -33,20 +33,8 @@ from mlx_polar import machine
 from mlx_polar.calibration import sampler
 from mlx_polar.calibration.sequential import Calibrator
 from mlx_polar.checkpoint.checkpoint import Checkpoint
+from mlx_polar.measure.parity_speed import NINE_B
 
-NINE_B = {
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "vocab_size": 248_320,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "tie_word_embeddings": False,
-}
 EXPERTS = {
     "hidden_size": 2048,
     "num_experts": 256,
@@ -56,11 +44,13 @@ EXPERTS = {
 # These only describe memory differently, and launch nothing.
 VIEWS = {"Broadcast", "Reshape", "Slice", "Split", "Transpose", "Squeeze", "ExpandDims", "Flatten"}
 VIEWS |= {"Unflatten", "AsStrided", "StopGradient", "View", "Load"}
+PRODUCTS = {"Matmul", "AddMM"}
 
 
 def build(folder: Path, shape: dict) -> Path:
     """One shard a tensor, to need little memory."""
     model_type = "qwen3_5_moe" if "num_experts" in shape else "qwen3_5"
+    shape = {name: value for name, value in shape.items() if name != "model_type"}
     config, module = tiny_configs.config(model_type, **shape), tiny_configs.module(model_type)
     initial = tree_flatten(module.Model(module.ModelArgs.from_dict(config)).parameters())
     folder.mkdir(parents=True)
@@ -94,19 +84,35 @@ def product_share(row: dict) -> Iterator[None]:
 def profile(source: Path, options: dict, perf: bool) -> None:
     """Convert, counting in each block. Walking the graphs takes time, which is left out."""
     counts: collections.Counter = collections.Counter()
-    rows = []
+    rows, flops = [], {}
+
+    def pending(*trees):
+        """The operations that are still to run, in order, each as its address and name."""
+        started, graph = time.perf_counter(), io.StringIO()
+        mx.export_to_dot(graph, *(x for _, x in tree_flatten(trees) if isinstance(x, mx.array)))
+        found = re.findall(r'\{ (\d+) \[label ="(\w+)"', graph.getvalue())
+        counts["overhead"] += time.perf_counter() - started
+        return found
 
     def counting(own, kind):
         def evaluate(*trees):
-            started, graph = time.perf_counter(), io.StringIO()
-            arrays = [x for _, x in tree_flatten(trees) if isinstance(x, mx.array)]
-            mx.export_to_dot(graph, *arrays)
-            names = re.findall(r'label ="(\w+)", shape=rectangle', graph.getvalue())
-            counts.update({kind: 1, "launches": sum(name not in VIEWS for name in names)})
-            counts["overhead"] += time.perf_counter() - started
+            nodes = pending(*trees)
+            counts.update({kind: 1, "launches": sum(name not in VIEWS for _, name in nodes)})
+            counts["flop"] += sum(flops.pop(node, 0) for node, name in nodes if name in PRODUCTS)
             return own(*trees)
 
         return evaluate
+
+    def noting(own, left):
+        """Many products are never evaluated, so each is only noted until it is."""
+
+        def multiply(*args, **kwargs):
+            result = own(*args, **kwargs)
+            for node in [node for node, name in pending(result) if name in PRODUCTS][-1:]:
+                flops[node] = 2 * result.size * args[left].shape[-1]
+            return result
+
+        return multiply
 
     def block(calibrator, index):
         counts.clear()
@@ -115,10 +121,13 @@ def profile(source: Path, options: dict, perf: bool) -> None:
             product_share(row) if perf else contextlib.nullcontext(),
             patch.object(mx, "eval", counting(mx.eval, "eval")),
             patch.object(mx, "async_eval", counting(mx.async_eval, "async_eval")),
+            patch.object(mx, "addmm", noting(mx.addmm, 1)),
+            patch.object(mx.array, "__matmul__", noting(mx.array.__matmul__, 0)),
         ):
             started = time.perf_counter()
             result = own_block(calibrator, index)
             row["Seconds"] = f"{time.perf_counter() - started - counts['overhead']:.0f}"
+        row["TFLOP"] = f"{counts['flop'] / 1e12:.2f}"
         rows.append(
             row | {name: f"{counts[name]:,}" for name in ("launches", "eval", "async_eval")}
         )
@@ -135,7 +144,8 @@ def profile(source: Path, options: dict, perf: bool) -> None:
 
 
 def peak() -> str:
-    return f"{harness.peak_bytes(resource.getrusage(resource.RUSAGE_SELF)) / 1e9:.2f} GB"
+    resident = harness.peak_bytes(resource.getrusage(resource.RUSAGE_SELF))
+    return f"{resident / 1e9:.2f} GB ({mx.get_peak_memory() / 1e9:.2f} of it MLX's arrays)"
 
 
 def main() -> None:
@@ -148,6 +158,7 @@ def main() -> None:
     parser.add_argument("--interval", type=int, default=2, help="of attention; really 4 blocks")
     parser.add_argument("--experts", action="store_true", help="256 a block, at half the width")
     parser.add_argument("--target-bpw", type=float)
+    parser.add_argument("--format")
     parser.add_argument("--perf", action="store_true", help="find the share of matrix products")
     parser.add_argument("--out", type=Path, default=harness.HERE / "out")
     args = parser.parse_args()
@@ -163,7 +174,7 @@ def main() -> None:
     started = time.perf_counter()
     if args.task == "convert":
         options = {"calibration": args.calibration, "num_samples": args.num_samples}
-        profile(source, options | {"target_bpw": args.target_bpw}, args.perf)
+        profile(source, options | {"target_bpw": args.target_bpw, "format": args.format}, args.perf)
     else:
         with (
             machine.working(2**28),

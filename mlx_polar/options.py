@@ -134,7 +134,7 @@ class Options:
         """Whether the conversion needs each layer's sensitivity."""
         return self.sized or self.thorough
 
-    def suited_to(self, channels: float) -> "Options":
+    def suited_to(self, channels: float) -> Options:
         """With the default number of samples for a model whose Hessians have so many channels."""
         if self.num_samples is not None or not self.algorithm.gptq:
             return self
@@ -142,7 +142,7 @@ class Options:
         count = min(max(count, self.algorithm.num_samples), MOST_SAMPLES) * (1 + self.thorough)
         return replace(self, num_samples=min(count, MAX_TOKENS // self.sequence_length))
 
-    def without_sizes(self) -> "Options":
+    def without_sizes(self) -> Options:
         """The same, with every choice of bits back at its default."""
         return replace(self, **{name: getattr(Options, name) for name in (*SIZES, "effort")})
 

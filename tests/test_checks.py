@@ -10,6 +10,7 @@ import pytest
 import tiny_models
 from polar_fixtures import edit_weights
 from support import QUICK, TOKENS, config_of, own_text, stock_kl, stock_logits
+from test_adapters import adapter_for
 
 import mlx_polar
 from mlx_polar import PolarError
@@ -65,6 +66,16 @@ def test_an_overflow_that_only_the_calibration_text_shows(tmp_path, monkeypatch)
     source = with_loud_neuron(tmp_path / "source", 256, 100_000, "float16")
     mlx_polar.convert(source, tmp_path / "out", **QUICK)
     assert finite(tmp_path / "out")
+
+
+def test_an_adapters_grid_is_kept_after_an_overflow(tmp_path, monkeypatch):
+    monkeypatch.setattr(preflight, "vocabulary_tokens", lambda *_: mx.array([[1, 2, 3]]))
+    source = with_loud_neuron(tmp_path / "source", 256, 100_000, "float16")
+    mlx_lm.convert(str(source), str(base := tmp_path / "base"), quantize=True, q_bits=6)
+    adapter = adapter_for(base, tmp_path / "adapter", 0)
+    report = mlx_polar.convert(base, tmp_path / "out", adapter_path=adapter, **QUICK)
+    assert finite(tmp_path / "out")
+    assert {layer["bits"] for layer in report["layers"].values()} == {6}
 
 
 def test_evaluate_says_that_a_model_overflows(text_file, tmp_path):

@@ -149,7 +149,10 @@ def test_drift_undoes_a_tilt_and_follows_a_re_export(short_text, tmp_path):
 
 
 def test_parity_passes_and_carries_results_between_machines(tmp_path):
-    assert mlx_polar.parity(save=tmp_path / "a.json")["passed"]
+    report = mlx_polar.parity(save=tmp_path / "a.json")
+    assert report["passed"] and report["versions"]["mlx"] == mx.__version__
+    assert [row["bits"] for row in report["decoding"] if row["speed"] > 0] == [4, 2, 3, 4]
+    assert 10e9 < report["forecast"]["disk"] < 30e9
     saved = json.loads((tmp_path / "a.json").read_text())
     saved["results"]["solver"] = [1.1 * value for value in saved["results"]["solver"]]
     (tmp_path / "b.json").write_text("\ufeff" + json.dumps(saved), "utf-8")

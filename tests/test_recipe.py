@@ -5,7 +5,8 @@ import mlx_lm
 import numpy as np
 import pytest
 import tiny_models
-from support import QUICK, TOKENS, stock_logits
+from polar_fixtures import edit_weights
+from support import QUICK, TOKENS, stock_kl, stock_logits
 
 import mlx_polar
 from mlx_polar.calibration import expert_statistics, sequential, solver
@@ -156,3 +157,18 @@ def test_a_released_network_raises(llama):
     used.forward(mx.array(TOKENS))
     with pytest.raises(RuntimeError, match="released"):
         used.forward(mx.array(TOKENS))
+
+
+def test_a_router_and_its_experts_share_channel_scales(tmp_path):
+    source = tiny_models.save(tmp_path / "source", "qwen2_moe", dtype="float32")
+    norm = "model.layers.0.post_attention_layernorm.weight"
+
+    def louder(weights):
+        weights[norm] = weights[norm] * mx.where(mx.arange(weights[norm].size) % 16, 1, 8)
+
+    edit_weights(source, louder)
+    mlx_polar.convert(source, tmp_path / "out", bits=8, rotate=False, **QUICK)
+    before, after = (mx.load(f / "model.safetensors")[norm] for f in (source, tmp_path / "out"))
+    scales = np.array(before / after).reshape(-1, 16)
+    assert scales[:, 0].min() > 1.2 * scales[:, 1:].mean()
+    assert stock_kl(source, tmp_path / "out") < 0.01

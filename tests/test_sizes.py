@@ -2,11 +2,15 @@ import re
 import shutil
 
 import pytest
+import tiny_configs
+import tiny_models
 from polar_fixtures import edit_weights
 from support import QUICK, config_of, own_text, stock_kl, weight_bytes
 
 import mlx_polar
 from mlx_polar import PolarError
+from mlx_polar.model.network import Network
+from mlx_polar.options import Options
 
 
 @pytest.mark.parametrize("format", ["affine", "polar"])
@@ -66,3 +70,29 @@ def test_a_dry_run_writes_nothing_and_gives_the_real_plan(llama, tmp_path):
 def test_a_pattern_that_matches_nothing_is_an_error(llama, tmp_path):
     with pytest.raises(PolarError, match="'v_prj' matches no layer"):
         mlx_polar.convert(llama, tmp_path / "out", layer_bits={"v_prj": 8})
+
+
+@pytest.mark.parametrize(
+    ("model_type", "shape", "samples"),
+    [
+        ("llama", {}, 48),
+        ("llama", {"intermediate_size": 4864}, 80),
+        ("llama", {"intermediate_size": 17408}, 128),
+        ("qwen3_moe", {"hidden_size": 512, "num_experts": 64}, 64),
+    ],
+)
+def test_the_default_samples_follow_the_width_and_the_experts(model_type, shape, samples):
+    module = tiny_configs.module(model_type)
+    model = module.Model(module.ModelArgs.from_dict(tiny_configs.config(model_type, **shape)))
+    channels = Network(model).channels
+    assert Options().suited_to(channels).sample_count == samples
+    assert Options(effort="high").suited_to(channels).sample_count == 2 * samples
+    assert Options(num_samples=5).suited_to(channels).sample_count == 5
+
+
+def test_mlx_swift_finds_a_layers_bits_with_the_prefix_or_without(tmp_path):
+    source = tiny_models.save(tmp_path / "source", "qwen3_5")
+    mlx_polar.convert(source, tmp_path / "out", method="rtn", layer_bits={"down_proj": 8})
+    layouts, path = config_of(tmp_path / "out")["quantization"], "model.layers.0.mlp.down_proj"
+    assert layouts[path] == layouts[f"language_model.{path}"] and layouts[path]["bits"] == 8
+    assert stock_kl(source, tmp_path / "out") < 0.2

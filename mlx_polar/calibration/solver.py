@@ -17,7 +17,7 @@ from ..quant.chunks import ALL, Tensors, join, runs
 from ..quant.gptq import Factor, factorize, round_weight
 from ..quant.grids.grid import Grid
 from ..quant.hadamard import signs
-from ..quant.linalg import mean_diagonal, ridge
+from ..quant.linalg import mean_diagonal, ridge, shrunk
 from ..quant.quantized import Quantized, by_runs
 from ..quant.two_sided import round_two_sided
 from . import refit
@@ -100,7 +100,8 @@ class Solver:
         layers, hessian, experts = self.network.layers, stats.hessian, stats.experts
         routed, n = layers[paths[0]].is_routed, hessian.shape[-1]
         load = n / (self.distinct_tokens * stats.share) + mx.zeros((len(hessian), 1))
-        damping = 0.04 + 0.5 * load  # `load` is the channels for each token.
+        # `load` is the channels for each token. A tied head is an input too, whose Hessian is I.
+        damping = 0.02 + 0.1 * load + 0.3 * layers[paths[0]].is_embedding
         # A layer's input says much about its own drift, and little about the stream's.
         factor = term = None
         if stats.input_drift is not None:
@@ -121,14 +122,13 @@ class Solver:
         else:
             readers = [*paths, *(fold.sharers if fold else ())]
             weights = (x for p in readers for x in _runs_of(layers[p], experts if routed else None))
-            s = self._scales(
-                paths[0], fold, functools.partial(scales.balanced, hessian, weights, damping)
-            )
+            choose = functools.partial(scales.balanced, hessian, weights, 0.04 + 0.5 * load)
+            s = self._scales(paths[0], fold, choose)
         if s is not None:
             # Random signs make the grid's Hadamard transform a randomized one.
             s = mx.broadcast_to(s * signs(n) if self.format.stores_scales else s, hessian.shape[:2])
             hessian = hessian / s[:, None] / s[..., None]
-            mx.eval(hessian)
+        hessian = shrunk(hessian, 0.6 * load)
 
         def target(path: str, batch: slice, rows: slice) -> mx.array:
             chosen = slice(experts.start + batch.start, experts.start + batch.stop)

@@ -11,8 +11,6 @@ from ..quant.linalg import gram, symmetric
 from .ranks import Ranks
 from .streams import Stream
 
-SINK = 0.0
-
 
 @dataclass(frozen=True)
 class Statistics:
@@ -73,29 +71,18 @@ class Observer:
             x = _rows(seen[path][0])
             if not stage.gain:
                 gap = _rows(self.clean.run(index, batch, [path])[1][path][0]) - x
-                weight = mx.ones((len(x), 1))
             else:
                 aim = self.clean.hidden(index, batch)
                 aim = _rows(stream_of(self.clean.run(index, batch, [], later)[0]) if later else aim)
                 # The few tokens with huge activations must not dominate.
                 weight = mx.rsqrt(aim.square().mean(-1, keepdims=True) + 1e-12)
                 gap = (aim - _rows(stream_of(before))) / stage.gain - layer.get("bias", 0)
-            weight = weight * sinks(stream_of(before), len(x))
-            x, gap = x * weight, gap * weight
+                x, gap = x * weight, gap * weight
             hessian, other = gram(x, hessian), mx.addmm(other, gap.T, x)
             mx.eval(hessian, other)
         hessian, other = self.ranks.sum([hessian, other[None]])
         whole = symmetric(hessian)[None]
         return Statistics(whole, aims=other) if stage.gain else Statistics(whole, other)
-
-
-def sinks(stream: mx.array, rows: int) -> mx.array | float:
-    """A weight for each token. All later tokens attend to a sample's first, so it counts more."""
-    if rows != stream.size // stream.shape[-1]:
-        return 1.0
-    return mx.where(
-        mx.arange(rows)[:, None] % stream.shape[-2], 1.0, (SINK * stream.shape[-2] + 1) ** 0.5
-    )
 
 
 def _rows(x: mx.array) -> mx.array:

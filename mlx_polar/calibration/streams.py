@@ -38,7 +38,7 @@ class Stream:
     settled: Sequence[str] = ()
     """The layers that will not change again, whose outputs are stored likewise."""
 
-    def using(self, layers: Mapping[str, Quantized]) -> "Stream":
+    def using(self, layers: Mapping[str, Quantized]) -> Stream:
         """The same stream, through these quantized layers too."""
         shapes = {path: self.network.layers[path].shape for path in layers}
         readers = {path: remembered(layer.read, shapes[path]) for path, layer in layers.items()}

@@ -64,7 +64,7 @@ def has_text_model(config: dict) -> bool:
     """Whether mlx-lm has the type."""
     try:
         return bool(config.get("model_file") or _get_classes(config))
-    except (ValueError, AttributeError):
+    except ValueError, AttributeError:
         return False
 
 

@@ -54,7 +54,7 @@ class Workspace:
             for file in self.folder.glob(f"{pattern}.{suffix}"):
                 file.unlink()
 
-    def within(self, name: str) -> "Workspace":
+    def within(self, name: str) -> Workspace:
         return Workspace(self.folder / name)
 
     def _seal(self, name: str) -> Path:

@@ -67,7 +67,7 @@ class Job:
         """A new network of the model to be quantized."""
         return rotation.apply(self.source.network()) if rotation else self.source.network()
 
-    def in_bfloat16(self, overflow: Overflow) -> "Job":
+    def in_bfloat16(self, overflow: Overflow) -> Job:
         """The same job with float32's range, unless the user chose its dtype."""
         if self.options.dtype or self.ranks.size > 1:
             raise overflow

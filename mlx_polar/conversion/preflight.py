@@ -51,7 +51,7 @@ def start(model: str | Path, mlx_path: str | Path, options: Options) -> Iterator
             machine.check_precision()
         dtype, ranks = _output_dtype(checkpoint, options), Ranks()
         probe = towers.probe(checkpoint) if options.calibrated else None
-        fixed = _stored_grids(checkpoint, options, format)
+        fixed = _stored_grids(checkpoint, options, format, dtype)
         if probe and options.sized:
             fixed = towers.tower_grids(checkpoint, probe, format, dtype)
         choices = Choices(checkpoint.meta, options, format, dtype, fixed)
@@ -127,7 +127,9 @@ def _fitted(checkpoint: Checkpoint, options: Options) -> Options:
     return dataclasses.replace(options, fit=False, max_size=room - running)
 
 
-def _stored_grids(checkpoint: Checkpoint, options: Options, format: Format) -> dict[str, Grid]:
+def _stored_grids(
+    checkpoint: Checkpoint, options: Options, format: Format, dtype: mx.Dtype
+) -> dict[str, Grid]:
     """An adapter for a quantized source goes onto its grid, unless another is asked for."""
     layers = checkpoint.meta.layers
     ranges = {path: layer.ranges for path, layer in layers.items() if layer.ranges}
@@ -136,7 +138,7 @@ def _stored_grids(checkpoint: Checkpoint, options: Options, format: Format) -> d
         return {}
     log.info("The source's own grid is kept, and only the adapter's change is rounded")
     return {
-        path: format.grids(layers[path].shape[-1], [r.bits], r.group_size, r.scales.dtype)[0]
+        path: format.grids(layers[path].shape[-1], [r.bits], r.group_size, dtype)[0]
         for path, r in ranges.items()
     }
 

@@ -73,6 +73,6 @@ def _read(file: Path) -> tuple[str, dict[str, np.ndarray]]:
             return f"saved: {saved['device']}", results
     except OSError as error:
         raise PolarError(f"Cannot read {file}: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         pass
     raise PolarError(f"{file} was not written by this version's `parity --save`.")

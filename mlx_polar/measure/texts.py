@@ -27,7 +27,7 @@ class Text:
     corpus: Corpus | str
 
     @classmethod
-    def open(cls, file: str | Path | None) -> "Text":
+    def open(cls, file: str | Path | None) -> Text:
         if file is not None:
             return cls(str(file), Corpus(file, "test"))
         try:

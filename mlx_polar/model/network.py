@@ -139,7 +139,7 @@ class Network:
             else:
                 check_finite({name: self.tensor(name)})
 
-    def rounded(self, grids: Mapping[str, Grid]) -> "Network":
+    def rounded(self, grids: Mapping[str, Grid]) -> Network:
         """Round these layers to the nearest codes, lazily."""
 
         def nearest(grid: Grid, weight: mx.array) -> mx.array:

@@ -48,7 +48,7 @@ class Peaks:
         """Evaluate what was noted, which lets the activations go."""
         mx.eval(self.inputs, self.outputs)
 
-    def shared(self, maximum: Callable[[dict], dict]) -> "Peaks":
+    def shared(self, maximum: Callable[[dict], dict]) -> Peaks:
         """A copy with the maximum over the ranks."""
         result = copy.copy(self)
         result.inputs, result.outputs = maximum(self.inputs), maximum(self.outputs)

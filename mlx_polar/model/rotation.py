@@ -56,7 +56,7 @@ class Rotation:
             network.model.change_features(self._stream)
         return network
 
-    def then(self, change: Change) -> "Rotation":
+    def then(self, change: Change) -> Rotation:
         return dataclasses.replace(self, changes=(*self.changes, change))
 
     def _stream(self, h: mx.array) -> mx.array:

@@ -34,7 +34,7 @@ class Survey:
         """The layers that are quantized after the blocks."""
         return [path for stage in self.stages[-1] for path in stage.layers]
 
-    def without_last_fold(self) -> "Survey":
+    def without_last_fold(self) -> Survey:
         """The same, leaving the last norm's output as it is."""
         return replace(self, stages=[*self.stages[:-1], [Stage(s.layers) for s in self.stages[-1]]])
 

@@ -35,7 +35,7 @@ class Prompt:
     def size(self) -> int:
         return self.tokens.size
 
-    def continued(self, answer: list[int]) -> "Prompt":
+    def continued(self, answer: list[int]) -> Prompt:
         """The prompt with more tokens of text, to be encoded again."""
         pad = [(0, 0), (0, len(answer))]
         inputs = {

@@ -30,7 +30,7 @@ class Stage:
     """
     fold: Fold | None = None
 
-    def moved(self, old: str, new: str) -> "Stage":
+    def moved(self, old: str, new: str) -> Stage:
         """The same stage in another block."""
 
         def move(*paths: str) -> tuple[str, ...]:

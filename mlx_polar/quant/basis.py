@@ -24,7 +24,7 @@ class Basis:
     """(n, r) and (r, n): the product of r reflections is I − left·right."""
 
     @classmethod
-    def of(cls, scales: mx.array, moves: list[tuple[mx.array, mx.array]]) -> "Basis":
+    def of(cls, scales: mx.array, moves: list[tuple[mx.array, mx.array]]) -> Basis:
         """The basis whose Q takes the direction of each move's first vector to its second's.
 
         There is at least one move. The first vectors are orthogonal, and so are the second.
@@ -66,7 +66,7 @@ class Tilt:
     biases: mx.array
 
     @classmethod
-    def fit(cls, head: Weight, rounded: Reader, gain: mx.array, counts: mx.array) -> "Tilt":
+    def fit(cls, head: Weight, rounded: Reader, gain: mx.array, counts: mx.array) -> Tilt:
         """The tilt after which a rounded head, behind a norm's `gain`, is nearest to the exact one.
 
         Rows count by their tokens' `counts`, so the errors of frequent tokens all but vanish.

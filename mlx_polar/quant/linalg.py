@@ -1,5 +1,8 @@
 """Damped factorizations of Hessians (..., n, n)."""
 
+import copy
+from collections.abc import Callable
+
 import mlx.core as mx
 
 from ..errors import PolarError
@@ -55,11 +58,21 @@ def mean_diagonal(hessian: mx.array) -> mx.array:
 def damped(hessian: mx.array, damping: float | mx.array) -> mx.array:
     """H / mean(diag H) + damping·I. Its condition number is at most 1 + n/damping."""
     mx.eval(hessian)
-    hessian, index = hessian / mean_diagonal(hessian), mx.arange(hessian.shape[-1])
-    diagonal = mx.diagonal(hessian, 0, -2, -1) + damping
-    mx.eval(diagonal)
-    hessian[..., index, index] = diagonal
-    return hessian
+    return _with_diagonal(hessian / mean_diagonal(hessian), lambda diagonal: diagonal + damping)
+
+
+def shrunk(hessian: mx.array, amount: mx.array) -> mx.array:
+    """H + amount·diag H. Few tokens say more of a channel's size than of its correlations."""
+    mx.eval(result := _with_diagonal(copy.copy(hessian), lambda diagonal: diagonal * (1 + amount)))
+    return result
+
+
+def _with_diagonal(matrix: mx.array, change: Callable[[mx.array], mx.array]) -> mx.array:
+    """In place, if nothing else holds the matrix."""
+    mx.eval(diagonal := change(mx.diagonal(matrix, 0, -2, -1)))
+    index = mx.arange(matrix.shape[-1])
+    matrix[..., index, index] = diagonal
+    return matrix
 
 
 def inverse_factor(matrix: mx.array) -> mx.array:

@@ -26,7 +26,7 @@ class Quantized:
             return weight
         return weight / (scales if scales.ndim == 1 else scales[index][:, None])
 
-    def divide_rows(self, divisor: mx.array) -> "Quantized":
+    def divide_rows(self, divisor: mx.array) -> Quantized:
         """The same codes, for the weight with each row divided by its entry of `divisor`."""
         factors = {name: self.tensors[name] for name in self.grid.row_factors}
         divided = {name: (x / divisor[..., None]).astype(x.dtype) for name, x in factors.items()}
