@@ -1,29 +1,17 @@
-"""A weight quantizer for mlx-lm models.
+"""A weight quantizer for mlx-lm models."""
 
-The functions are imported on first use, so that `--help` does not wait for MLX.
-"""
-
-import importlib
-from typing import Any
+__version__ = "0.4.0"
 
 from . import blas  # noqa: F401  (must run before MLX is imported)
 from .errors import PolarError
 
-__version__ = "0.4.0"
+# Lazy, so that `--help` does not wait for MLX.
+lazy from .checkpoint.loader import load
+lazy from .cli.generation import generate
+lazy from .conversion.convert import convert
+lazy from .measure.benchmark import benchmark
+lazy from .measure.drift import drift
+lazy from .measure.evaluate import evaluate
+lazy from .measure.parity import parity
 
-_HOMES = {
-    "convert": "conversion.convert",
-    "evaluate": "measure.evaluate",
-    "drift": "measure.drift",
-    "parity": "measure.parity",
-    "benchmark": "measure.benchmark",
-    "generate": "cli.generation",
-    "load": "checkpoint.loader",
-}
-__all__ = ["PolarError", *_HOMES]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+__all__ = ["PolarError", "benchmark", "convert", "drift", "evaluate", "generate", "load", "parity"]

@@ -8,14 +8,11 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 
 import mlx.core as mx
 
 from .errors import PolarError
 
-P = ParamSpec("P")
-T = TypeVar("T")
 _MACS = (8, 16, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -53,7 +50,7 @@ def working(spare_bytes: int = 2**30) -> Iterator[None]:
             awake.wait()
 
 
-def on_cpu(build: Callable[P, T]) -> Callable[P, T]:
+def on_cpu[**P, T](build: Callable[P, T]) -> Callable[P, T]:
     """For what derives tensors from unread ones: Metal kills GPU work that waits for the disk."""
 
     @functools.wraps(build)

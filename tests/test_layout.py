@@ -36,7 +36,7 @@ def test_imports_point_down():
         for file in FILES
         for name in imports(file)
         if name.startswith("mlx_polar.")
-        and file.name != "__main__.py"
+        and file not in (ROOT / "__main__.py", ROOT / "__init__.py")
         and floor(name.split(".")[1]) < floor(file.relative_to(ROOT).parts[0])
     ]
     assert not upward
@@ -66,4 +66,4 @@ def test_the_package_does_without(habit):
 
 def test_options_can_be_copied_with_a_change():
     high = dataclasses.replace(Options(target_bpw=4.0), effort="high")
-    assert (high.target_bpw, high.sample_count, Options().sample_count) == (4.0, 128, 64)
+    assert (high.target_bpw, high.thorough, Options().thorough) == (4.0, True, False)

@@ -109,7 +109,7 @@ def test_packed_and_expanded_agree_with_the_source(tmp_path, model_type):
     assert type(small) is type(original) and is_packed(small) and not is_packed(large)
     assert error(logits(small), logits(large)) < 5e-3
     # Rounding can send a token to another expert, so judge the typical token.
-    errors = map(error, logits(small)[0], logits(original)[0])
+    errors = map(error, logits(small)[0], logits(original)[0], strict=True)
     assert statistics.median(errors) < 0.06
 
 
@@ -158,7 +158,7 @@ def test_adapters_apply_to_expanded_weights(tmp_path):
     settings = {"rank": 2, "scale": 1.0, "dropout": 0.0}
     linear_to_lora_layers(model, 1, settings)
     adapters = {name: w + 0.1 for name, w in tree_flatten(model.parameters()) if "lora" in name}
-    model.load_weights(list(adapters.items()), strict=False)
+    model.load_weights(list(adapters.items()), strict=True)
     mx.save_safetensors(tmp_path / "adapters.safetensors", adapters)
     config = {"num_layers": 1, "lora_parameters": settings}
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))

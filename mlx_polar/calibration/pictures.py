@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+lazy from PIL import Image, ImageOps
+
 from ..errors import PolarError, one_line
 from . import records, rows
 from .openings import ABOUT_IMAGES
+lazy from .drawing import draw
 
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".heic", ".avif"}
 MOST = 256
@@ -30,8 +33,6 @@ class Picture:
 
 
 def drawn(seed: int) -> Iterator[Picture]:
-    from .drawing import draw
-
     return (Picture([draw(number, seed)], _question(number)) for number in itertools.count())
 
 
@@ -83,8 +84,6 @@ def _images(row: Any) -> list:
 
 def _open(image: Any, place: str, home: Path = Path()) -> Any:
     """A path, or Parquet's bytes. Nothing is fetched from a URL."""
-    from PIL import Image, ImageOps
-
     if isinstance(image, dict):
         image = io.BytesIO(image["bytes"]) if image.get("bytes") else image.get("path")
     name = "an image" if isinstance(image, io.BytesIO) else str(image)

@@ -6,6 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+lazy from mlx_vlm.speculative.drafters.mtp_split import detect_mtp_splitter
+
 from ..errors import PolarError, one_line
 from .files import without_paths
 from .workspace import check_output, publish
@@ -13,8 +15,6 @@ from .workspace import check_output, publish
 
 def check(folder: Path, out: Path) -> Any:
     """mlx-vlm's splitter for a source, if the drafter can be written beside `out`."""
-    from mlx_vlm.speculative.drafters.mtp_split import detect_mtp_splitter
-
     check_output(_beside(out))
     if (splitter := detect_mtp_splitter(folder)) is None:
         raise PolarError(

@@ -9,6 +9,16 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+lazy from mlx_vlm import utils
+lazy from mlx_vlm.prompt_utils import apply_chat_template
+lazy from mlx_vlm.utils import (
+    get_model_type,
+    load_image_processor,
+    load_model,
+    load_processor,
+    prepare_inputs,
+    should_add_special_tokens,
+)
 
 from ..errors import PolarError, one_line
 from ..model.vision import Prompt, adapt
@@ -28,22 +38,16 @@ def has_tower(config: dict, tensors: Sequence[str]) -> bool:
 
 def has_type(config: dict) -> bool:
     """Whether mlx-vlm has a model for this config."""
-    from mlx_vlm.utils import get_model_type
-
     name = str(get_model_type(config))
     return name.isidentifier() and importlib.util.find_spec(f"mlx_vlm.models.{name}") is not None
 
 
 def load_stock(folder: Path) -> nn.Module:
-    from mlx_vlm.utils import load_model
-
     return adapt(load_model(folder, lazy=True))
 
 
 def load_translated(folder: Path, config: dict, weights: Tensors) -> nn.Module:
     """The steps of mlx-vlm's `load_model`, on a config and tensors that were read for it."""
-    from mlx_vlm import utils
-
     config = {"text_config": config.get("llm_config", {}), "audio_config": {}} | copy.deepcopy(
         config
     )
@@ -77,8 +81,6 @@ class Processor:
     """Turns images and a chat into a prompt, as `mlx_vlm.generate` does."""
 
     def __init__(self, folder: Path, config: dict, trust_remote_code: bool):
-        from mlx_vlm.utils import load_image_processor, load_processor
-
         self.config, options = config, {"trust_remote_code": trust_remote_code}
         try:
             self.own = load_processor(folder, False, **options)
@@ -92,9 +94,6 @@ class Processor:
             raise PolarError(f"{folder} has no processor for images.")
 
     def prompt(self, images: Sequence[Any], turns: list[dict]) -> Prompt:
-        from mlx_vlm.prompt_utils import apply_chat_template
-        from mlx_vlm.utils import prepare_inputs, should_add_special_tokens
-
         try:
             text = apply_chat_template(self.own, self.config, turns, num_images=len(images))
             inputs = prepare_inputs(

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import PolarError, one_line
 from . import arguments, tables
+lazy from . import generation
 
 package = importlib.import_module("mlx_polar")
 
@@ -41,7 +42,7 @@ def run(command: str, argv: Sequence[str] | None = None) -> None:
     try:
         if command == "generate":
             arguments.generate_parser().parse_known_args(argv)
-            importlib.import_module("mlx_polar.cli.generation").main(argv)
+            generation.main(argv)
             return
         settings = vars(arguments.parser(command).parse_args(argv))
         as_json = settings.pop("json", False)

@@ -167,7 +167,5 @@ def table(header: Sequence[str], rows: Iterable[Sequence]) -> str:
     """The first column is set left, the others right."""
     lines = [[str(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
-        for line in lines
-    )
+    cells = ([a.ljust(widths[0]), *map(str.rjust, b, widths[1:], strict=True)] for a, *b in lines)
+    return "\n".join("  ".join(line).rstrip() for line in cells)

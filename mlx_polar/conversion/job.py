@@ -72,7 +72,10 @@ class Job:
         if self.options.dtype or self.ranks.size > 1:
             raise overflow
         log.info(f"{overflow.reason}, so the output is bfloat16")
-        fixed = {path: replace(g, dtype=mx.bfloat16) for path, g in self.choices.fixed.items()}
+        fixed = {
+            path: self.format.grids(grid.group_size, [grid.bits], grid.group_size, mx.bfloat16)[0]
+            for path, grid in self.choices.fixed.items()
+        }
         choices = Choices(self.source.meta, self.options, self.format, mx.bfloat16, fixed)
         return replace(self, choices=choices, work=self.work.within("bfloat16"))
 

@@ -8,8 +8,8 @@ import mlx.core as mx
 
 from ..calibration.plan import Plan
 from ..calibration.sensitivity import noise
+from ..formats import FORMATS
 from ..model.scoring import score
-from ..quant.grids.affine import Affine
 from .job import Job
 
 
@@ -33,7 +33,7 @@ def flips(job: Job, tokens: mx.array) -> mx.array:
     if not any(layer.is_routed for layer in network.layers.values()):
         return mx.array(0.0)
     paths = job.choices.grids.keys() - job.choices.towers.keys() - {*network.outer_layers}
-    grids = [Affine(bits, 32, mx.float32) for bits in (4, 8)]
+    grids = FORMATS["affine"].grids(32, [4, 8], 32, mx.float32)
     models = [lambda g=g: job.source.network().rounded(dict.fromkeys(paths, g)) for g in grids]
     kls = mx.array([s.kl.mean() for s in score(models, job.source.network, tokens[:2])])
     (coarse, fine), ratio = (job.ranks.sum(kls) / job.ranks.size).tolist(), 15 / 255

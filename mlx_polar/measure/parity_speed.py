@@ -45,7 +45,7 @@ def decoding() -> list[dict]:
 
     inputs = [mx.ones((1, n), mx.bfloat16)] * count
     stock = decoding_seconds([dense().to_quantized(64, 4) for _ in range(count)], inputs)
-    rows = [{"format": "stock", "bits": 4, "kernel": True, "seconds": stock}]
+    rows: list[dict] = [{"format": "stock", "bits": 4, "kernel": True, "seconds": stock}]
     for bits in (2, 3, 4):
         layers = [polar(bits) for _ in range(count)]
         row = {"format": "polar", "bits": bits, "kernel": layers[0].has_kernel()}

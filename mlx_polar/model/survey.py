@@ -90,7 +90,7 @@ def _probe(
         network.load(path)
         run = functools.partial(run_block, network, index, inputs)
         probe = Probe(network, network.modules_in(path), run)
-        if not all(map(agree, arrays_in(probe.output), arrays_in(outputs[index]))):
+        if not all(map(agree, arrays_in(probe.output), arrays_in(outputs[index]), strict=True)):
             raise _Unlike
         # Blocks of one build share the search for folds, but each is put to the test.
         build = tuple((call.path.removeprefix(path), call.input.shape) for call in probe.calls)

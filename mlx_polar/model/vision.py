@@ -9,6 +9,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
+lazy from mlx_vlm.models.base import InputEmbeddingsFeatures
+lazy from mlx_vlm.models.cache import make_prompt_cache
 
 from ..quant.chunks import Tensors
 from .intercept import intercept, replaced
@@ -63,8 +65,6 @@ class VisionLanguage(nn.Module):
             self._restart()
         if not isinstance(x, Prompt):
             return self[TEXT](x, cache=cache).logits
-        from mlx_vlm.models.base import InputEmbeddingsFeatures
-
         features = {name: self._in_stream(name, value) for name, value in x.features.items()}
         text = self.get_input_embeddings(x.tokens, None).inputs_embeds
         images = features.pop(_IMAGE_TOKENS)
@@ -77,8 +77,6 @@ class VisionLanguage(nn.Module):
             return super().__call__(x.tokens, mask=None, cache=cache, **inputs).logits
 
     def make_cache(self) -> list:
-        from mlx_vlm.models.cache import make_prompt_cache
-
         self._restart()
         return make_prompt_cache(self[TEXT])
 

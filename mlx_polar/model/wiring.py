@@ -141,7 +141,7 @@ class Probe:
                 output = self._with(handlers)
         finally:
             self.network.update({name: own[name] for name in tensors})
-        return all(map(agree, arrays_in(output), arrays_in(self.output)))
+        return all(map(agree, arrays_in(output), arrays_in(self.output), strict=True))
 
     def _with(self, handlers: dict[str, Handler]) -> Any:
         with intercept((self.modules[path], handler) for path, handler in handlers.items()):

@@ -52,7 +52,7 @@ def round_two_sided(
 
     return {
         name: x[:, unsorted]
-        for name, x in stored(list(map(columns, *results)), factor, grid).items()
+        for name, x in stored(list(map(columns, *results, strict=True)), factor, grid).items()
     }
 
 
