@@ -29,7 +29,7 @@ SCALED = {
     3: ("DISPATCH",),
 }
 """The package's limits, by how many lengths each is a product of."""
-_UNSCALED = re.compile(r"(scalar|forecast)\.py")
+_UNSCALED = re.compile(r"(scalar|timing)\.py")
 """A group and the forecast's timed product are the same size for any model."""
 _EVALUATE = {
     mx: ("eval", "async_eval", "save_safetensors"),

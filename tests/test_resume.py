@@ -1,4 +1,5 @@
 import logging
+import multiprocessing
 import resource
 import shutil
 import signal
@@ -77,24 +78,31 @@ def interrupted(tmp_path_factory):
 
 def test_twenty_kills_leave_no_output_and_resume_to_the_same_bytes(tmp_path):
     source = tiny_models.save(tmp_path / "source", "llama", num_hidden_layers=3)
-    whole = start(source, tmp_path / "whole", QUICK)
-    whole.stdout.readline()
-    began = time.monotonic()
-    while not (tmp_path / "whole").exists() and whole.poll() is None:
-        time.sleep(0.01)
+    # Forked from a server that has done the imports, which take longer than the conversion.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["mlx_polar.conversion.convert", "transformers.models.auto.tokenization_auto"]
+    )
+
+    def begin(out):
+        process = context.Process(target=mlx_polar.convert, args=(source, out), kwargs=QUICK)
+        process.start()
+        return process
+
+    whole, began = begin(tmp_path / "whole"), time.monotonic()
+    whole.join()
     seconds = time.monotonic() - began
-    assert whole.wait() == 0
+    assert whole.exitcode == 0
     expected, random, kills = digests(tmp_path / "whole"), np.random.default_rng(0), 0
     while kills < 20:
-        process = start(source, out := tmp_path / "out", QUICK)
-        process.stdout.readline()
+        process = begin(out := tmp_path / "out")
         time.sleep(random.uniform(0, seconds))
         process.kill()
-        process.communicate()
+        process.join()
         if out.exists():  # It finished first.
             seconds *= 0.9
         else:
-            assert process.returncode == -signal.SIGKILL
+            assert process.exitcode == -signal.SIGKILL
             kills += 1
             mlx_polar.convert(source, out, **QUICK)
             assert not (tmp_path / ".out.partial").exists()

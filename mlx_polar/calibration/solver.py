@@ -27,7 +27,6 @@ from .statistics import Statistics
 RUN = 2**26
 """Weights rounded at once, which takes 16 bytes each. A run costs a GPU two launches a column."""
 RUN_ROWS = 16_384
-ROW_BATCHES = 16
 
 
 @dataclass(frozen=True)
@@ -176,8 +175,8 @@ class Solver:
             if outputs is None:
                 stacks[grid] = [*stacks.get(grid, []), path]
                 continue
-            weight = grid.basis(read(path, ALL))
-            tensors = round_two_sided(weight, outputs, factor, grid, self._trials, ROW_BATCHES)
+            weight, batches = grid.basis(read(path, ALL)), min(max(len(outputs) // 32, 4), 16)
+            tensors = round_two_sided(weight, outputs, factor, grid, self._trials, batches)
             solved[path] = self.ranks.first(tensors)
         # Layers with one input and one grid are rounded as one matrix.
         for grid, members in stacks.items():

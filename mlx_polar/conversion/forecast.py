@@ -1,12 +1,8 @@
 """Predict a conversion's memory, disk and time, and refuse one that cannot fit."""
 
 import math
-import timeit
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-
-import mlx.core as mx
 
 from ..calibration.expert_statistics import EXPERT_HESSIANS
 from ..calibration.sampler import Sampler
@@ -22,8 +18,8 @@ from ..model.sizes import unfused_heads
 from ..options import Options
 from ..progress import duration, gigabytes, log
 from ..quant.chunks import WHOLE
-from .bits import SENSITIVITY_BYTES, SENSITIVITY_TOKENS
-from .samples import held_back_count
+from . import timing
+from .bits import SENSITIVITY_BYTES
 
 _PROGRAM = 0.9e9
 """Python, the libraries, MLX's buffer cache and the solver's run of rows."""
@@ -71,38 +67,12 @@ def forecast(
     if options.measured:
         sides = sum(4 * x.shape[-2] ** 2 for x in inner if x.shape[-2] <= TWO_SIDED_ROWS)
         disk += sides + min(SENSITIVITY_BYTES, 2 * tokens * width * len(blocks))
-    return Forecast(memory, disk, _seconds(network, inner, options))
-
-
-def _seconds(network: Network, inner: list[Layer], options: Options) -> float:
-    """Matrix products, and sweeps over all weights. The factors are fitted to runs on a CPU."""
-    tokens, length = options.sample_count * options.sequence_length, options.sequence_length
-    # Most experts rest, so count eight of each stack.
-    active = sum(_matrix(x) * (min(x.shape[0], 8) if x.is_routed else 1) for x in inner)
-    whole = active + network.layers[network.head].size
-    checked = 1000 + 3 * held_back_count(options.sample_count) * length
-    products = (5 if options.algorithm.gptq else 3) * tokens * active + checked * whole
-    products += 2 * sum(x.size * x.shape[-1] for x in network.layers.values())
-    sweeps = 800 if options.thorough else 300
-    if not options.calibration:
-        products, sweeps = products + 3 * tokens * whole, sweeps + length // 2
-    if options.measured:
-        products += 5 * min(tokens // 2, SENSITIVITY_TOKENS) * whole
-    square, long = mx.ones((1024, 1024)), mx.ones(2**23)
-    product = _timed(square, lambda x: x @ square) / 1024**3
-    sweep = _timed(long, lambda x: x + long) / long.size
-    return 5 + products * product + sweeps * network.size * sweep
+    return Forecast(memory, disk, timing.seconds(network, inner, writer, options))
 
 
 def _matrix(layer: Layer) -> int:
     """The size of a layer's weight, or of one expert's."""
     return math.prod(layer.shape[-2:])
-
-
-def _timed(x: mx.array, step: Callable[[mx.array], mx.array]) -> float:
-    """The seconds that a step takes, at best, in a chain of four."""
-    chains = timeit.repeat(lambda: mx.eval(step(step(step(step(x))))), number=1, repeat=3)
-    return min(chains) / 4
 
 
 def check(predicted: Forecast, options: Options, out: Path) -> None:
