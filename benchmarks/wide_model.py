@@ -24,6 +24,7 @@ from unittest.mock import patch
 
 import harness
 import mlx.core as mx
+import support
 import tiny_configs
 import tiny_models
 from mlx.utils import tree_flatten
@@ -135,6 +136,7 @@ def profile(source: Path, options: dict, perf: bool) -> None:
         return result
 
     own_block = Calibrator.block
+    support.let_array_be_patched()
     with (
         patch.object(Calibrator, "block", block),
         tempfile.TemporaryDirectory(dir=source.parent) as out,

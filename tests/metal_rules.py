@@ -20,6 +20,7 @@ import mlx_vlm  # noqa: F401  (It makes its streams on import.)
 import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models import gated_delta, rwkv7
+from support import let_array_be_patched
 
 CPU_ONLY = {"Cholesky", "Inverse", "LUF", "QRF", "SVD", "Eig", "Eigh"}
 DISPATCH_FLOP = 1e12
@@ -48,6 +49,7 @@ def metal(shrunk=1, tf32=False):
     are made as much smaller.
     """
     faults, cpu = set(), mx.cpu
+    let_array_be_patched()
 
     def fault(text):
         faults.add(f"{text}, at {_place()}")

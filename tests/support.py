@@ -1,5 +1,6 @@
 """What the converter's tests share. Models are run by stock mlx-lm, and compared in float64."""
 
+import ctypes
 import hashlib
 import json
 
@@ -53,3 +54,10 @@ def config_of(folder):
 
 def weight_bytes(folder):
     return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+
+
+def let_array_be_patched():
+    """MLX marks the type of its arrays as immutable. CPython keeps a type's flags in word 21."""
+    flags = ctypes.c_ulong.from_address(id(mx.array) + 21 * ctypes.sizeof(ctypes.c_void_p))
+    assert flags.value == mx.array.__flags__
+    flags.value &= ~(1 << 8)

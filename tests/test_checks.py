@@ -96,8 +96,9 @@ def test_the_rotation_is_left_out_where_it_does_harm(size, rotated, llama, tmp_p
             w[name][7] = 1 / size
 
     edit_weights(source := shutil.copytree(llama, tmp_path / "source"), loud)
-    assert mlx_polar.convert(source, tmp_path / "out", **QUICK)["rotated"] == rotated
-    mlx_polar.convert(source, tmp_path / "straight", rotate=False, **QUICK)
+    options = QUICK | {"num_samples": 16}  # With fewer, the louder model is at the check's limit.
+    assert mlx_polar.convert(source, tmp_path / "out", **options)["rotated"] == rotated
+    mlx_polar.convert(source, tmp_path / "straight", rotate=False, **options)
     ours, straight = (stock_kl(source, tmp_path / n, own_text(source)) for n in ("out", "straight"))
     assert ours <= 1.1 * straight
 

@@ -13,6 +13,7 @@ from mlx_polar import PolarError
 from mlx_polar.calibration import drawing
 from mlx_polar.cli import main
 
+pytestmark = pytest.mark.skipif(mx.default_device() == mx.gpu, reason="a GPU enforces its own")
 FEW = {"num_samples": 2, "sequence_length": 16}
 COMMANDS = [mlx_polar.convert, mlx_polar.evaluate, mlx_polar.drift, mlx_polar.benchmark]
 """Imported before their limits are patched."""

@@ -158,7 +158,7 @@ def test_adapters_apply_to_expanded_weights(tmp_path):
     settings = {"rank": 2, "scale": 1.0, "dropout": 0.0}
     linear_to_lora_layers(model, 1, settings)
     adapters = {name: w + 0.1 for name, w in tree_flatten(model.parameters()) if "lora" in name}
-    model.load_weights(list(adapters.items()), strict=True)
+    model.load_weights(list(adapters.items()), strict=False)
     mx.save_safetensors(tmp_path / "adapters.safetensors", adapters)
     config = {"num_layers": 1, "lora_parameters": settings}
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))

@@ -95,4 +95,5 @@ def test_mlx_swift_finds_a_layers_bits_with_the_prefix_or_without(tmp_path):
     mlx_polar.convert(source, tmp_path / "out", method="rtn", layer_bits={"down_proj": 8})
     layouts, path = config_of(tmp_path / "out")["quantization"], "model.layers.0.mlp.down_proj"
     assert layouts[path] == layouts[f"language_model.{path}"] and layouts[path]["bits"] == 8
-    assert stock_kl(source, tmp_path / "out") < 0.2
+    mlx_polar.convert(source, tmp_path / "plain", method="rtn")
+    assert stock_kl(source, tmp_path / "out") < stock_kl(source, tmp_path / "plain")
