@@ -1,8 +1,8 @@
 """KL against size: mlx-polar beside mlx-lm's quantizers and llama.cpp's.
 
-Peers calibrate on --calibration, which must not be the text that is scored. mlx-polar calibrates
-on the model's own writing. llama.cpp's programs must be on PATH, and `gguf` installed.
-The conversations in chat.jsonl are model-written.
+Peers calibrate on --calibration, which must not be the text that is scored. By default
+mlx-polar calibrates on the model's own writing. llama.cpp's programs must be on PATH, and `gguf`
+installed. The conversations in chat.jsonl are model-written.
 """
 
 import difflib
@@ -24,15 +24,8 @@ RECIPES = {
     "target-4.51": ("ours", "mlx-polar, --target-bpw", "--target-bpw 4.51 --num-samples 16"),
     "target-high-4.51": ("ours", "mlx-polar, --target-bpw", "--target-bpw 4.51 --effort high"),
     "target-5.9": ("ours", "mlx-polar, --target-bpw", "--target-bpw 5.9 --num-samples 16"),
-    **{
-        f"target-{bpw}-{count}": (
-            "ours",
-            "mlx-polar, --target-bpw",
-            f"--target-bpw {bpw} --num-samples {count}",
-        )
-        for bpw in (3.5, 4.5)
-        for count in (32, 64, 128)
-    },
+    "target-3.5": ("ours", "mlx-polar, --target-bpw", "--target-bpw 3.5"),
+    "target-4.5": ("ours", "mlx-polar, --target-bpw", "--target-bpw 4.5"),
     "cec-4-pinned": ("ours", "mlx-polar, --bits", "--layer-bits *_proj=4"),
     "polar-high-4.28": (
         "ours",
@@ -99,6 +92,7 @@ def draw(rows: list[dict], title: str, file: Path) -> None:
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--calibration", type=Path, required=True, help="the peers' text")
+    parser.add_argument("--same-samples", type=int, help="all calibrate on so many of that text")
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--more-texts", action="store_true", help="source code, and chat.jsonl")
     parser.add_argument("names", nargs="+", help=f"globs for: {', '.join(RECIPES)}")
@@ -110,8 +104,10 @@ def main() -> None:
     def make(name: str) -> Path:
         program, _, options = RECIPES[name]
         words: list[object] = [*options.split()]
-        if program != "ours":
+        if program != "ours" or args.same_samples:
             words += ["--calibration", args.calibration]
+        if args.same_samples:
+            words += ["--num-samples", args.same_samples]
         if program == "llama.cpp":
             words += ["--cache", folder / "gguf"]
         if name.endswith("-dwq"):

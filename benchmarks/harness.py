@@ -78,12 +78,13 @@ class Cost:
     """The process's peak resident memory."""
 
 
-def timed(words: Sequence[object]) -> Cost:
+def timed(words: Sequence[object], folder: Path | None = None) -> Cost:
     """Run a whole command, quietly unless it fails."""
     started = time.perf_counter()
     cache = tempfile.TemporaryDirectory()  # So that no run gains from another's measurements.
     process = subprocess.Popen(
         [*map(str, words)],
+        cwd=folder,
         env=os.environ | {"MLX_POLAR_CACHE": cache.name},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -1,0 +1,37 @@
+"""The default conversion, sampling included, beside that of an earlier commit."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+import harness
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("commit")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder, root = Path(name), harness.HERE.parent
+        archive = subprocess.check_output(["git", "-C", root, "archive", args.commit, "mlx_polar"])
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        outs = {
+            harness.folder_for(args) / f"default-{n}": home
+            for n, home in ((args.commit, folder), ("now", root))
+        }
+        # `python -m` takes the package in the current folder.
+        costs = [
+            harness.timed(harness.command("ours", args.model, out.resolve(), []), home)
+            for out, home in outs.items()
+        ]
+    harness.table(
+        [
+            {"Version": out.name, "Seconds": f"{cost.seconds:.0f}", "KL": f"{row['kl']:.4f}"}
+            | {"Speed": f"{costs[0].seconds / cost.seconds:.2f}"}
+            for out, cost, row in zip(outs, costs, harness.scores(args, [*outs]), strict=True)
+        ]
+    )
+
+
+if __name__ == "__main__":
+    main()
