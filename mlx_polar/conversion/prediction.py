@@ -21,9 +21,12 @@ class Predictor:
     """The KL of the rotation alone."""
     flips: float
     """Routes flip in proportion to the size of the error, not its square: they add flips·√KL."""
+    load: float
+    """The widest layer's channels for each calibration token."""
 
     def __call__(self, plan: Plan) -> float:
         kl = sum(self.sensitivities.get(path, 0) * noise(grid) for path, grid in plan.grids.items())
+        kl *= 0.9 + min(self.load, 2)  # Fitted to the real models in docs/results.md.
         return self.floor + kl + self.flips * math.sqrt(kl)
 
 

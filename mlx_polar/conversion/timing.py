@@ -44,9 +44,10 @@ def phases(
     ) -> np.ndarray:
         return np.array([products, values, launches, cubes], float)
 
-    forward, logits = work(active, 12 * channels), work(head.size, 12 * head.shape[0])
+    values = 18 if any(x.is_routed for x in inner) else 12  # Experts' inputs are sorted and joined.
+    forward, logits = work(active, values * channels), work(head.size, 12 * head.shape[0])
     read, hessians = work(0, 8 * network.size), work(0.6 * squares)
-    factorized = work(cubes=sum(x.size / x.shape[-2] * x.shape[-1] ** 2 for x in layers))
+    factorized = work(cubes=0.6 * sum(x.size / x.shape[-2] * x.shape[-1] ** 2 for x in layers))
     found = {"checks": 16 * read + (3 * held + 2500) * (forward + logits)}
     if not options.algorithm.gptq:
         products = 11 * sum(x.size * x.shape[-1] for x in inner)
