@@ -5,14 +5,15 @@ them, so what is known by token is carried to the pairs by the gradient of the b
 """
 
 import copy
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from ..model.blocks import stream_of
-from ..model.experts import routed
 from ..model.intercept import intercept
 from ..model.wiring import Stage
 from ..quant.chunks import CHUNK, Tensors, runs
@@ -33,11 +34,8 @@ def expert_statistics(observer: Observer, stage: Stage) -> Iterator[Statistics]:
             pairs, tokens = _observe(observer, stage, batch)
             choice, square = pairs.pop("choice"), pairs["weight"].square()
             masses += (mx.arange(total)[:, None] == choice) @ mx.concatenate([square, square**2], 1)
-            pairs["hessian"] = pairs.pop("x") * pairs.pop("weight")
-            groups = {name: routed(x[:, None], choice)[0] for name, x in pairs.items()}
-            for expert, sums in own.items():
-                rows_of = {k: groups[k].get(expert, x[:0]) for k, x in pairs.items()}
-                own[expert] = _add(sums, rows_of)
+            for expert, chosen in _shared_out(pairs, choice, run):
+                own[expert] = _add(own[expert], chosen)
             if not run.start and not stage.gain:
                 mass = shared.get("mass", 0) + mx.array(float(len(tokens["hessian"])))
                 shared = _add(shared, tokens) | {"mass": mass}
@@ -71,6 +69,17 @@ def _statistics(sums: Tensors, shared: Tensors, count: mx.array, run: slice) -> 
     mx.eval(hessian)
     drift = shared["input_drift"][None] if "input_drift" in shared else None
     return Statistics(hessian, drift, shared_hessian=shared["hessian"][None], experts=run)
+
+
+def _shared_out(pairs: Tensors, choice: mx.array, run: slice) -> Iterator[tuple[int, Tensors]]:
+    """Each of these experts with its rows for `_add`. One gather serves them all."""
+    routes = np.array(choice)
+    order = np.argsort(routes, kind="stable")
+    bounds = np.searchsorted(routes[order], np.arange(run.start, run.stop + 1))
+    rows = {name: x[mx.array(order[bounds[0] : bounds[-1]])] for name, x in pairs.items()}
+    rows["hessian"] = rows.pop("x") * rows.pop("weight")
+    for expert, span in enumerate(itertools.pairwise((bounds - bounds[0]).tolist()), run.start):
+        yield expert, {name: x[slice(*span)] for name, x in rows.items()}
 
 
 def _add(sums: Tensors, rows: Tensors) -> Tensors:
