@@ -44,7 +44,7 @@ def phases(
     ) -> np.ndarray:
         return np.array([products, values, launches, cubes], float)
 
-    values = 18 if any(x.is_routed for x in inner) else 12  # Experts' inputs are sorted and joined.
+    values = 30 if any(x.is_routed for x in inner) else 16  # Experts' inputs are sorted and joined.
     forward, logits = work(active, values * channels), work(head.size, 12 * head.shape[0])
     read, hessians = work(0, 8 * network.size), work(0.6 * squares)
     factorized = work(cubes=0.6 * sum(x.size / x.shape[-2] * x.shape[-1] ** 2 for x in layers))
