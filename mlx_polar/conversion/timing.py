@@ -20,9 +20,8 @@ from .samples import held_back_count
 
 def seconds(network: Network, inner: list[Layer], writer: Sampler, options: Options) -> float:
     """`inner` are the blocks' layers."""
-    return 5 + float(
-        sum(phases(network, inner, writer, options).values()) @ rates(str(mx.default_device()))
-    )
+    work = np.sum([*phases(network, inner, writer, options).values()], axis=0)
+    return 5 + float(work @ rates(str(mx.default_device())))
 
 
 def phases(
