@@ -61,6 +61,7 @@ SWEEPS: dict[str, tuple[Callable, Callable]] = {
     "calibration": (tiny_configs.model_types, sweep.try_type),
     "transformers": (transformers_models.model_types, try_saved),
     "vision": (lambda: [*vision_models.FAMILIES], sweep.try_with_image),
+    "towers": (vision_models.other_types, sweep.try_tower),
 }
 
 

@@ -110,7 +110,7 @@ def write_imatrix(source: Source, tokens: np.ndarray, path: Path) -> None:
 
     def gather(name: str, experts: int, call: Callable, x: mx.array, *args: Any, **kw: Any) -> Any:
         if x.dtype == mx.float32:
-            groups = routed(x, args[0])[0] if args else {0: x.reshape(-1, x.shape[-1])}
+            groups = routed(x, args[0], experts)[0] if args else {0: x.reshape(-1, x.shape[-1])}
             for expert, rows in groups.items():
                 total = sums.setdefault(name, np.zeros((experts, x.shape[-1]), np.float32))
                 total[expert] += np.array(rows.square().sum(0))

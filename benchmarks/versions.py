@@ -15,20 +15,18 @@ def main() -> None:
         folder, root = Path(name), harness.HERE.parent
         archive = subprocess.check_output(["git", "-C", root, "archive", args.commit, "mlx_polar"])
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        outs = {
-            harness.folder_for(args) / f"default-{n}": home
-            for n, home in ((args.commit, folder), ("now", root))
-        }
+        outs = {folder / f"default-{args.commit}": folder, folder / "default-now": root}
         # `python -m` takes the package in the current folder.
         costs = [
             harness.timed(harness.command("ours", args.model, out.resolve(), []), home)
             for out, home in outs.items()
         ]
+        rows = harness.scores(args, [*outs])
     harness.table(
         [
             {"Version": out.name, "Seconds": f"{cost.seconds:.0f}", "KL": f"{row['kl']:.4f}"}
             | {"Speed": f"{costs[0].seconds / cost.seconds:.2f}"}
-            for out, cost, row in zip(outs, costs, harness.scores(args, [*outs]), strict=True)
+            for out, cost, row in zip(outs, costs, rows, strict=True)
         ]
     )
 

@@ -70,6 +70,32 @@ def try_saved(source: Path, folder: Path) -> dict:
     return errors | {"ignored": ignored, "wrong": not agrees and not ignored}
 
 
+def try_tower(model_type: str, folder: Path) -> dict:
+    """The same for a type that has no tiny processor: on text, and by the towers' tensors."""
+    import transformers_models
+    import vision_models
+
+    tokens = transformers_models.TOKENS
+    try:
+        source = transformers_models.save(folder / "source", model_type)
+        expected = transformers_models.logits(source)[0]
+    except Exception as error:  # Each config has its own checks.
+        return {"unbuilt": repr(error)[:200]}
+    result = {}
+    for name, settings in {"dense": {"format": "dense"}, "8-bit": SETTINGS | {"bits": 8}}.items():
+        try:
+            report = mlx_polar.convert(source, folder / name, **settings)
+        except mlx_polar.PolarError as error:
+            return {"refused": str(error).replace(str(source), "the source")}
+        found = vision_models.stock_text_logits(folder / name, tokens)
+        errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+        result[name] = float(np.median(errors))
+    had, has = (vision_models.tower_sums(f) for f in (source, folder / "8-bit"))
+    agrees = result["dense"] < 0.01 and result["8-bit"] < 0.06
+    right = (agrees or report["ignored"]) and report["towers"] and has <= had and has
+    return result | {"ignored": report["ignored"], "wrong": not right}
+
+
 def try_with_image(model_type: str, folder: Path) -> dict:
     """Stock mlx-vlm on the float export and on an 8-bit conversion, against transformers."""
     import vision_models

@@ -84,7 +84,7 @@ def test_the_report_is_true_and_on_the_card(llama, tmp_path):
     count = sum(x.size for x in mx.load(llama / "model.safetensors").values())
     assert report["size_bytes"] == weight_bytes(tmp_path / "out")
     assert report["bpw"] == pytest.approx(8 * report["size_bytes"] / count)
-    held_back = np.array(compare.call_args.args[2])[:, :-1]
+    held_back = np.array(compare.call_args.args[2])[1:, :-1]
     assert report["tokens"] == held_back.size
     assert report["kl"] == pytest.approx(stock_kl(llama, tmp_path / "out", held_back), rel=0.01)
     quantization = config_of(tmp_path / "out")["quantization"]

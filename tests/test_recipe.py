@@ -6,16 +6,19 @@ import numpy as np
 import pytest
 import tiny_models
 from polar_fixtures import edit_weights
-from support import QUICK, TOKENS, stock_kl, stock_logits
+from support import QUICK, TOKENS, own_text, stock_kl, stock_logits
+from tiny_configs import BOS
 
 import mlx_polar
-from mlx_polar.calibration import expert_statistics, sequential, solver
+from mlx_polar.calibration import cancellation, expert_statistics, sequential, solver
+from mlx_polar.calibration.statistics import Statistics
 from mlx_polar.checkpoint import writer
 from mlx_polar.checkpoint.checkpoint import Checkpoint
 from mlx_polar.conversion import passes
 from mlx_polar.model import scoring
 from mlx_polar.model.intercept import intercept
 from mlx_polar.quant import chunks, linalg
+from mlx_polar.quant.basis import Tilt
 
 
 def activations(folder, tokens, layer):
@@ -53,7 +56,7 @@ def test_drift_cancellation_aims_at_the_ridge_solution(layer, llama, tmp_path, m
         return problem
 
     def only(self, rotation):
-        seen["tokens"] = self.samples.calibration
+        seen["tokens"] = mx.concatenate([self.samples.held_back[:1], self.samples.calibration])
         return start(self, rotation)
 
     monkeypatch.setattr(solver.Solver, "_pose", spy)
@@ -79,10 +82,57 @@ def test_drift_cancellation_aims_at_the_ridge_solution(layer, llama, tmp_path, m
         size = np.sqrt((h**2).mean(1, keepdims=True))
         x_hat, gap, ridge = x_hat / size, (h - h_hat) / size, 0.4 + 12 * n / seen["distinct"]
     else:
-        gap, ridge = (x - x_hat) @ weight.T, 0.02 + 2 * n / seen["distinct"]
+        gap, ridge = x - x_hat, 0.02 + 2 * n / seen["distinct"]
+    length = QUICK["sequence_length"]
+    (unseen, x_hat), (unseen_gap, gap) = (np.split(rows, [length]) for rows in (x_hat, gap))
+    # The mean first token counts as a fifth of all tokens.
+    x_hat, gap = (np.r_[v, [v[::length].mean(0) * (len(v) / 5) ** 0.5]] for v in (x_hat, gap))
     hessian = x_hat.T @ x_hat
-    change = gap.T @ x_hat @ np.linalg.inv(hessian + ridge * hessian.trace() / n * np.eye(n))
+    fit = gap.T @ x_hat @ np.linalg.inv(hessian + ridge * hessian.trace() / n * np.eye(n))
+    [share] = np.linalg.lstsq((unseen @ fit.T).reshape(-1, 1), unseen_gap.ravel())[0]
+    change = min(share, 1) * (fit if layer == "mlp.down_proj" else weight @ fit)
+    assert share > 0
     assert np.linalg.norm(seen["target"] - weight - change) < 0.01 * np.linalg.norm(change)
+
+
+@pytest.mark.parametrize(("signal", "low", "high"), [(0, 0, 0.03), (10, 0.95, 1.001)])
+def test_a_drift_that_the_input_cannot_predict_is_not_chased(signal, low, high):
+    """On its own tokens a regression explains some of pure noise."""
+    random = np.random.default_rng(0)
+    x, noise = mx.array(random.normal(size=(2, 1024, 64)), mx.float32)
+    gap = noise + signal * x[:, ::-1]
+    (x, unseen), (gap, unseen_gap) = mx.split(x, [256]), mx.split(gap, [256])
+    sums = (x.T @ x)[None], (gap.T @ x)[None]
+    stats = Statistics(*sums, held_back=[{"hessian": unseen, "input_drift": unseen_gap}])
+    found = cancellation.input_factor(stats, mx.zeros((1, 1)))
+    assert low <= mx.linalg.norm(found) / mx.linalg.norm(linalg.ridge(*sums[::-1], 0.02)) <= high
+
+
+def test_the_values_of_the_sink_are_kept_nearly_exact(llama, tmp_path, monkeypatch):
+    """Every sample starts with the same token, as where a tokenizer adds one."""
+    path = "model.layers.0.self_attn.v_proj"
+    rule = property(lambda model: lambda name, module: name == path)
+    monkeypatch.setattr("mlx_lm.models.llama.Model.quant_predicate", rule, raising=False)
+    mlx_polar.convert(llama, tmp_path / "out", rotate=False, dtype="float32", **QUICK)
+
+    def values(folder):
+        model = mlx_lm.load(str(folder))[0]
+        model.set_dtype(mx.float32)
+        x = model.layers[0].input_layernorm(model.model.embed_tokens.weight[: BOS + 1])
+        return model.layers[0].self_attn.v_proj(x)
+
+    errors = mx.linalg.norm(values(tmp_path / "out") - values(llama), axis=-1)
+    assert errors[BOS] < 0.25 * mx.median(errors)
+
+
+def test_the_tilt_suits_an_untied_head_too(llama, tmp_path, monkeypatch):
+    settings = {"layer_bits": {"*_proj": 8, "*embed_tokens": 8, "lm_head": 3}} | QUICK
+    mlx_polar.convert(llama, tmp_path / "tilted", **settings)
+    none = Tilt(*mx.quantize(mx.zeros((128, 128)), 32, 4))
+    monkeypatch.setattr(Tilt, "fit", lambda *arguments: none)
+    mlx_polar.convert(llama, tmp_path / "level", **settings)
+    tilted, level = (stock_kl(llama, tmp_path / n, own_text(llama)) for n in ("tilted", "level"))
+    assert tilted < 0.8 * level
 
 
 def test_an_experts_hessian_weighs_each_token_by_its_routing_weight(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 import re
 import shutil
 
+import mlx.core as mx
+import numpy as np
 import pytest
 import tiny_configs
 import tiny_models
@@ -9,6 +11,7 @@ from support import QUICK, config_of, own_text, stock_kl, weight_bytes
 
 import mlx_polar
 from mlx_polar import PolarError
+from mlx_polar.calibration import sensitivity
 from mlx_polar.model.network import Network
 from mlx_polar.options import Options
 
@@ -36,6 +39,16 @@ def test_the_predicted_kl_is_near_the_truth(llama, tmp_path, caplog):
     mlx_polar.convert(llama, tmp_path / "out", target_bpw=5.6, num_samples=64, sequence_length=64)
     predicted = float(re.search(r"Predicted KL ([\d.]+)", caplog.text)[1])
     assert 0.4 < predicted / stock_kl(llama, tmp_path / "out", own_text(llama)) < 2
+
+
+@pytest.mark.parametrize(("loud", "low", "high"), [(0, 1, 1.3), (3, 0.1, 0.2)])
+def test_feedback_is_priced_by_what_it_gains_on_new_tokens(loud, low, high):
+    """White noise has nothing to gain, though its few samples look correlated."""
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(1024, 128)) + loud * random.normal(size=(1024, 1))
+    seen, unseen = mx.split(mx.array(rows, mx.float32), [256])
+    covariance = seen.T @ seen + 128 * mx.eye(128)
+    assert low < sensitivity._left_over(covariance, mx.ones(128), unseen) < high
 
 
 def test_high_effort_keeps_the_layout_and_lowers_the_error(llama, tmp_path):

@@ -1,6 +1,8 @@
 """Tiny vision-language models that transformers builds and saves, each with a processor."""
 
 import json
+import math
+import re
 from pathlib import Path
 
 import mlx.core as mx
@@ -10,6 +12,11 @@ import transformers
 import transformers_models as saved
 from mlx.utils import tree_map
 from PIL import Image
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WITH_IMAGES,
+)
+
+from mlx_polar.checkpoint.vision import has_type
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (7, 7, 3), np.uint8)).resize(
     (84, 56), Image.BICUBIC
@@ -77,6 +84,12 @@ TEMPLATE = (
 )
 
 
+def other_types() -> list[str]:
+    """Those that both transformers and mlx-vlm have, and that have no processor here."""
+    shared = (name for name in WITH_IMAGES if has_type({"model_type": name}))
+    return sorted(name for name in shared if name not in FAMILIES)
+
+
 def save(folder: Path, model_type: str, **text) -> Path:
     family = FAMILIES[model_type]
     outer = family["config"] | {"vision_config": family.get("vision", {})}
@@ -113,6 +126,21 @@ def stock_run(folder: Path) -> tuple[np.ndarray, dict]:
     inputs = prepare_inputs(processor, images=[PICTURE], prompts=text)
     inputs.pop("attention_mask", None)
     return np.array(model(**inputs, mask=None).logits), inputs
+
+
+def stock_text_logits(folder: Path, tokens: np.ndarray) -> np.ndarray:
+    from mlx_vlm.models.cache import make_prompt_cache
+    from mlx_vlm.utils import load_model
+
+    model = load_model(folder).language_model
+    return np.array(model(mx.array(tokens), cache=make_prompt_cache(model)).logits[0])
+
+
+def tower_sums(folder: Path) -> set[tuple[int, float]]:
+    """The size and sum of each tower's tensors, which no renaming or transposing changes."""
+    tensors = mx.load(folder / "model.safetensors")
+    own = (x for name, x in tensors.items() if re.search("vision|visual|projector", name))
+    return {(x.size, math.fsum(x.flatten().tolist())) for x in own}
 
 
 def true_logits(folder: Path, inputs: dict) -> np.ndarray:

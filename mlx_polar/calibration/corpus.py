@@ -44,7 +44,7 @@ class Corpus:
     def samples(self, tokenizer: Any, count: int, length: int, seed: int) -> np.ndarray:
         """Up to `count` full sequences (count, length), packed from randomly chosen documents.
 
-        A very short file gives two shorter ones.
+        A very short file gives three shorter ones.
         """
         start = [*leading_tokens(tokenizer)]
         length -= len(start)
@@ -60,7 +60,7 @@ class Corpus:
                 break
         if len(tokens) < 16:
             raise PolarError(f"{self.file} has only {len(tokens)} tokens, too few to calibrate on.")
-        length = min(length, len(tokens) // 2)
+        length = min(length, len(tokens) // 3)
         packed = np.array(tokens[: len(tokens) // length * length], np.int32).reshape(-1, length)
         return with_start(np.random.default_rng(seed).permutation(packed)[:count], start)
 

@@ -11,13 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from ..model.blocks import stream_of
+from ..model.experts import by_expert
 from ..model.intercept import intercept
 from ..model.wiring import Stage
 from ..quant.chunks import CHUNK, Tensors, runs
-from .statistics import Observer, Statistics
+from .statistics import HELD_BACK, Observer, Statistics
 
 EXPERT_HESSIANS = 2**27
 """Values gathered in one pass over the batches."""
@@ -27,14 +27,15 @@ def expert_statistics(observer: Observer, stage: Stage) -> Iterator[Statistics]:
     """Those of each run of experts."""
     total, rows, n = observer.drifted.network.layers[stage.layers[0]].shape
     shared: Tensors = {}
+    mx.eval(unseen := _observe(observer, stage, HELD_BACK))
     for run in runs((total, n, 2 * n + rows if stage.gain else n), EXPERT_HESSIANS):
         own: dict[int, Tensors] = {expert: {} for expert in range(run.start, run.stop)}
         masses = mx.zeros((total, 2))
         for batch in observer.batches:
             pairs, tokens = _observe(observer, stage, batch)
-            choice, square = pairs.pop("choice"), pairs["weight"].square()
+            choice, square = pairs["choice"], pairs["weight"].square()
             masses += (mx.arange(total)[:, None] == choice) @ mx.concatenate([square, square**2], 1)
-            for expert, chosen in _shared_out(pairs, choice, run):
+            for expert, chosen in enumerate(_shared_out(pairs, run), run.start):
                 own[expert] = _add(own[expert], chosen)
             if not run.start and not stage.gain:
                 mass = shared.get("mass", 0) + mx.array(float(len(tokens["hessian"])))
@@ -49,7 +50,7 @@ def expert_statistics(observer: Observer, stage: Stage) -> Iterator[Statistics]:
         count = observer.ranks.sum(mx.array(float(count)))
         stats = _statistics(observer.ranks.sum(sums), shared, count, run)
         del sums
-        yield stats
+        yield replace(stats, held_back=_shared_out(unseen[0], run) if stage.gain else unseen[1:])
 
 
 def _statistics(sums: Tensors, shared: Tensors, count: mx.array, run: slice) -> Statistics:
@@ -71,15 +72,15 @@ def _statistics(sums: Tensors, shared: Tensors, count: mx.array, run: slice) -> 
     return Statistics(hessian, drift, shared_hessian=shared["hessian"][None], experts=run)
 
 
-def _shared_out(pairs: Tensors, choice: mx.array, run: slice) -> Iterator[tuple[int, Tensors]]:
-    """Each of these experts with its rows for `_add`. One gather serves them all."""
-    routes = np.array(choice)
-    order = np.argsort(routes, kind="stable")
-    bounds = np.searchsorted(routes[order], np.arange(run.start, run.stop + 1))
-    rows = {name: x[mx.array(order[bounds[0] : bounds[-1]])] for name, x in pairs.items()}
+def _shared_out(pairs: Tensors, run: slice) -> list[Tensors]:
+    """The rows of each of these experts, for `_add`. One gather serves them all."""
+    order, bounds = by_expert(pairs["choice"], run.stop)
+    bounds = bounds[run.start :]
+    chosen = mx.array(order[bounds[0] : bounds[-1]])
+    rows = {name: x[chosen] for name, x in pairs.items() if name != "choice"}
     rows["hessian"] = rows.pop("x") * rows.pop("weight")
-    for expert, span in enumerate(itertools.pairwise((bounds - bounds[0]).tolist()), run.start):
-        yield expert, {name: x[slice(*span)] for name, x in rows.items()}
+    spans = itertools.pairwise((bounds - bounds[0]).tolist())
+    return [{name: x[slice(*span)] for name, x in rows.items()} for span in spans]
 
 
 def _add(sums: Tensors, rows: Tensors) -> Tensors:

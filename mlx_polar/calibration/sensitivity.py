@@ -23,7 +23,7 @@ from ..quant import two_sided
 from ..quant.chunks import Tensors, runs
 from ..quant.gptq import factorize
 from ..quant.grids.grid import Grid
-from ..quant.linalg import gram, symmetric
+from ..quant.linalg import gram, product, shrunk, symmetric
 from .ranks import Ranks
 from .sampling import draw
 from .streams import Stream
@@ -33,6 +33,8 @@ TWO_SIDED_ROWS = 4096
 """Taller layers keep only the diagonal of A."""
 UNCANCELLED = 0.5
 """The share of an embedding's error that is left once the blocks have cancelled what they can."""
+_SHRINKAGE = {"inputs": 1, "outputs": 3}
+"""Times the channels for each token. Gradients are heavy-tailed, so fewer of their tokens count."""
 
 
 class Sensitivity:
@@ -73,7 +75,7 @@ class Sensitivity:
             cotangent = mx.concatenate(pulled).reshape(states.shape)
             self.stream.store_gradient(batch, mx.vjp(final, [hidden], [cotangent])[1][0])
         if path in self.paths:
-            self._price(path, _whole(self.ranks.sum(sums)))
+            self._price(path, sums)
 
     def block(self, index: int) -> Tensors:
         """Take the gradients back through a block. Gives A for its two-sided layers."""
@@ -90,19 +92,17 @@ class Sensitivity:
             pays = not experts and (rows <= n or path in stages[0].layers)
             sums[path] = _zero_sums(shape, two_sided=pays and rows <= TWO_SIDED_ROWS)
         energy = {path: mx.array(0.0) for path in paths if path not in staged}
-        for batch in self.stream.tokens:
+        for batch, tokens in self.stream.tokens.items():
             for path, x, y, g in self._backward(index, batch, paths):
                 if path in sums:
-                    sums[path] = _add(
-                        sums[path], mx.broadcast_to(x, (*g.shape[:-1], x.shape[-1])), g
-                    )
+                    x = mx.broadcast_to(x, (*g.shape[:-1], x.shape[-1]))
+                    # The solver keeps a sample's first token, the sink, exact for next to nothing.
+                    later = (slice(None), slice(int(x.shape[:2] == tokens.shape), None))
+                    sums[path] = _add(sums[path], x[later], g[later])
                 else:
                     energy[path] = energy[path] + _noise_energy(y, g)
             mx.eval(sums, energy, dict(self.entry_energy))
-        sides = {}
-        for path in sorted(sums):
-            self._price(path, whole := _whole(self.ranks.sum(sums.pop(path))))
-            sides[path] = whole["outputs"]
+        sides = {path: self._price(path, sums.pop(path)) for path in sorted(sums)}
         self._price_plainly(self.ranks.sum(energy))
         return {path: outputs for path, outputs in sides.items() if outputs.ndim == 2}
 
@@ -153,9 +153,10 @@ class Sensitivity:
             self.entry_energy[path] = self.entry_energy[path] + _noise_energy(entry[key], g)
         return [(*call, g) for call, g in zip(calls, to_layers, strict=True)]
 
-    def _price(self, path: str, sums: Tensors) -> None:
-        """With feedback, only what the later columns and rows cannot make up for is a cost."""
-        layer = self.stream.network.layers[path]
+    def _price(self, path: str, sums: Tensors) -> mx.array:
+        """Add the cost of what the later columns and rows cannot make up for. Gives A."""
+        layer, held_back = self.stream.network.layers[path], sums.pop("held_back")
+        sums = self.ranks.sum(sums)
         rows, columns = mx.zeros(layer.shape[-2]), mx.zeros(layer.shape[-1])
         for run in runs(layer.shape):
             weight = layer.read(run)
@@ -169,11 +170,17 @@ class Sensitivity:
         # A head's few huge columns share their groups' step, so they cost no more than others.
         even = path == self.stream.survey.head
         columns = mx.ones_like(columns) if even else columns / (columns.mean() + 1e-30)
-        inputs = _left_over(sums["inputs"], columns, 0.04 + 0.25 * len(columns) / self.count)
-        outputs = _left_over(sums["outputs"], variance, two_sided.DAMPING)
-        cost = sums["mass"] / 2 / self.count * inputs * outputs
+        cost = sums["mass"] / 2 / self.count
+        for side, sizes in {"inputs": columns, "outputs": variance}.items():
+            covariance = sums.pop(side)
+            if isinstance(covariance, list):
+                load = len(sizes) / self.count
+                covariance = shrunk(symmetric(covariance), _SHRINKAGE[side] * load)
+                cost *= _left_over(covariance, sizes, held_back[side])
+            diagonal = mx.diag(covariance) if covariance.ndim == 2 else covariance
+            mx.eval(cost := cost * (diagonal * sizes).sum() / (diagonal.sum() + 1e-30))
         self.costs[path] = self.costs[path] + cost
-        mx.eval(self.costs[path])
+        return covariance
 
 
 @functools.cache
@@ -199,28 +206,27 @@ def _add(sums: Tensors, x: mx.array, g: mx.array) -> Tensors:
     capped = mx.minimum(x_size, 5 * mx.median(x_size))
     x, x_size = x * (capped / x_size), capped
     x, g = x * (g_size / x_size).sqrt(), g * (x_size / g_size).sqrt()
-    outputs = sums["outputs"]
+    held_back, outputs = sums.get("held_back"), sums["outputs"]
+    if held_back is None:
+        held_back = {"inputs": mx.contiguous(x[::4]), "outputs": mx.contiguous(g[::4])}
+        x, g = (v * (mx.arange(len(v)) % 4 > 0)[:, None] for v in (x, g))
     return {
+        "held_back": held_back,
         "mass": sums["mass"] + (x_size * g_size).square().sum(),
         "inputs": gram(x, sums["inputs"]),
         "outputs": gram(g, outputs) if isinstance(outputs, list) else outputs + g.square().sum(0),
     }
 
 
-def _whole(sums: Tensors) -> Tensors:
-    return {name: symmetric(x) if isinstance(x, list) else x for name, x in sums.items()}
+def _left_over(covariance: mx.array, variance: mx.array, held_back: mx.array) -> mx.array:
+    """The share of an error's cost that feedback leaves, on rows that the covariance never saw.
 
-
-def _left_over(covariance: mx.array, variance: mx.array, damping: float) -> mx.array:
-    """Σ variance·pivot of a covariance with trace 1, or Σ variance·diagonal if that is all.
-
-    The damping stands for the directions that the samples missed, so it is part of the cost.
+    On its own rows, feedback seems to gain even where there is nothing to gain.
     """
-    if covariance.ndim == 1:
-        return (covariance * variance).sum() / (covariance.sum() + 1e-30)
     root = (variance / (variance.max() + 1e-30)).sqrt()
-    pivots = factorize((covariance * root * root[:, None])[None], len(root), damping).costs
-    return _left_over(mx.diag(covariance), variance, damping) * pivots.mean() / (1 + damping)
+    factor = factorize((covariance * root * root[:, None])[None], len(root), two_sided.DAMPING / 2)
+    rows = (held_back * root)[:, factor.order[0]]
+    return product(rows, factor.upper[0].T).square().sum() / (rows.square().sum() + 1e-30)
 
 
 def _noise_energy(y: mx.array, g: mx.array) -> mx.array:

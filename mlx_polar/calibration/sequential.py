@@ -1,6 +1,6 @@
 """Quantize a model in order, each layer on the output of the quantized layers before it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -15,11 +15,9 @@ from ..quant.quantized import Quantized, by_runs
 from . import refit
 from .expert_statistics import expert_statistics
 from .solver import Solver
-from .statistics import Observer, Statistics
+from .statistics import HELD_BACK, Observer, Statistics
 from .streams import Stream
 
-HELD_BACK = -1
-"""The batch that both streams carry and no statistic sees."""
 KEPT_BYTES = 8e9
 """Disk for what layers take and give. What does not fit is computed again when it is needed."""
 
@@ -32,19 +30,18 @@ class Calibrator:
     batches: Sequence[int]
     solver: Solver
 
-    def embeddings(self, open_network: Callable[[], Network]) -> dict[str, Quantized]:
-        """These go first, so that the blocks cancel their error."""
-        network, survey = self.clean.network, self.clean.survey
-        solved: dict[str, Quantized] = {}
-        for path in sorted(set(network.outer_layers) - set(survey.last)):
-            network.load(path)
-            if path not in self.solver.grids:
-                continue
-            if path == survey.head and self.method.gptq:
-                solved |= self.solver.gptq([path], None, [self._final_states(open_network)])
-            else:
-                solved[path] = self._alone(path)
-        return solved
+    def early_head(self, open_network: Callable[[], Network]) -> dict[str, Quantized]:
+        """The head, unless it is the last stage or is rounded without statistics."""
+        path, survey = self.clean.survey.head, self.clean.survey
+        if path in survey.last or path not in self.solver.grids or not self.method.gptq:
+            return {}
+        statistics = self._final_states(open_network)
+        self.clean.network.load(path)
+        return self.solver.gptq([path], None, [statistics])
+
+    def embeddings(self, paths: Iterable[str]) -> dict[str, Quantized]:
+        """These go before the blocks, which cancel their error."""
+        return {path: self._alone(path) for path in paths if path in self.solver.grids}
 
     def block(self, index: int) -> dict[str, Quantized]:
         """Quantize a block stage by stage and advance both streams. One past the last: the head."""
@@ -104,14 +101,14 @@ class Calibrator:
         return by_runs(layer, grid, grid.round_alone if self.method.gptq else None)
 
     def _final_states(self, open_network: Callable[[], Network]) -> Statistics:
-        """The Hessian of a tied head's clean inputs. One pass of tokens is plenty for it."""
+        """The Hessian of the head's clean inputs. One pass, or 8 tokens a channel, is plenty."""
         own = [self.clean.tokens[batch] for batch in self.batches]
         texts = [tokens for tokens in own if isinstance(tokens, mx.array)]
         x = mx.zeros((1, self.clean.network.layers[self.clean.survey.head].shape[-1]))
         if texts:
             tokens = mx.concatenate(texts[: (len(texts) + 1) // 2])
-            x = open_network().forward(batches(tokens, PASS_TOKENS)[0]).flatten(0, 1)
-        return Statistics(symmetric(self.solver.ranks.sum(gram(x)))[None])
+            x = open_network().forward(batches(tokens, min(PASS_TOKENS, 8 * x.size))[0])
+        return Statistics(symmetric(self.solver.ranks.sum(gram(x.flatten(0, -2))))[None])
 
     def _keeping(self, stages: list[Stage]) -> tuple[Stream, Stream]:
         """Both streams, keeping what enters and leaves a branch's last layer to compute it once."""

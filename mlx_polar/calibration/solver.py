@@ -17,10 +17,10 @@ from ..quant.chunks import ALL, Tensors, join, runs
 from ..quant.gptq import Factor, factorize, round_weight
 from ..quant.grids.grid import Grid
 from ..quant.hadamard import signs
-from ..quant.linalg import mean_diagonal, ridge, shrunk
+from ..quant.linalg import shrunk
 from ..quant.quantized import Quantized, by_runs
 from ..quant.two_sided import round_two_sided
-from . import refit
+from . import cancellation, refit
 from .ranks import Ranks
 from .statistics import Statistics
 
@@ -99,21 +99,12 @@ class Solver:
         layers, hessian, experts = self.network.layers, stats.hessian, stats.experts
         routed, n = layers[paths[0]].is_routed, hessian.shape[-1]
         load = n / (self.distinct_tokens * stats.share) + mx.zeros((len(hessian), 1))
-        # `load` is the channels for each token. A tied head is an input too, whose Hessian is I.
-        damping = 0.02 + 0.1 * load + 0.3 * layers[paths[0]].is_embedding
-        # A layer's input says much about its own drift, and little about the stream's.
-        factor = term = None
-        if stats.input_drift is not None:
-            own = hessian if stats.shared_hessian is None else stats.shared_hessian
-            factor = ridge(stats.input_drift, own, 0.02 + 2 * load[: len(own)])
-            factor = mx.broadcast_to(factor, hessian.shape)
-        if stats.stream_drift is not None:
-            term = ridge(stats.stream_drift, hessian, 0.4 + 12 * load)
-        if stats.aims is not None:
-            # This is the ridge for aims − W·H, without that product.
-            weight, pull = layers[paths[0]].read(ALL), 0.4 + 12 * load
-            aims = stats.aims + pull * mean_diagonal(hessian) * weight
-            mx.eval(term := ridge(aims, hessian, pull) - weight)
+        # `load` is the channels for each token. A head that goes before the blocks sees fewer
+        # tokens, and if tied it is an input too, whose Hessian is I.
+        early = paths[0] == self.network.head and stats.input_drift is None
+        damping = 0.02 + 0.1 * load + 0.3 * early
+        factor = cancellation.input_factor(stats, load)
+        term = cancellation.stream_term(stats, layers[paths[0]], load)
         if routed and self.format.stores_scales:
             s = mx.ones((1, n))  # The format has one set for a whole stack.
         elif paths[0] in self.folded:
@@ -127,7 +118,8 @@ class Solver:
             # Random signs make the grid's Hadamard transform a randomized one.
             s = mx.broadcast_to(s * signs(n) if self.format.stores_scales else s, hessian.shape[:2])
             hessian = hessian / s[:, None] / s[..., None]
-        hessian = shrunk(hessian, 0.6 * load)
+        # A writer's input is sparse, so fewer of its tokens count.
+        hessian = shrunk(hessian, (0.6 if term is None else 2) * load)
 
         def target(path: str, batch: slice, rows: slice) -> mx.array:
             chosen = slice(experts.start + batch.start, experts.start + batch.stop)

@@ -7,9 +7,15 @@ import mlx.core as mx
 
 from ..model.blocks import stream_of
 from ..model.wiring import Stage
+from ..quant.chunks import Tensors
 from ..quant.linalg import gram, symmetric
 from .ranks import Ranks
 from .streams import Stream
+
+HELD_BACK = -1
+"""The batch that both streams carry and no sum includes."""
+SINK_SHARE = 0.2
+"""The mean first token counts as this share of all tokens. Every token attends to that sink."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class Statistics:
     share: mx.array | float = 1.0
     """(batch, 1): how much of the calibration tokens each Hessian rests on."""
     experts: slice = field(default_factory=lambda: slice(0, 1))
+    held_back: Sequence[Tensors] = ()
+    """For each fit, rows to validate it on, under their sums' names: x̂ is "hessian"."""
 
 
 @dataclass(frozen=True)
@@ -62,27 +70,38 @@ class Observer:
 
     def statistics(self, stage: Stage) -> Statistics:
         """Those of a stage without experts."""
-        path, index, later = stage.layers[0], self.index, self.later(stage)
-        rows, n = (layer := self.clean.network.layers[path]).shape
-        hessian, other = gram(mx.zeros((1, n))), mx.zeros((rows if stage.gain else n, n))
+        rows, n = self.clean.network.layers[stage.layers[0]].shape
+        name, height = ("aims", rows) if stage.gain else ("input_drift", n)
+        hessian, other = gram(mx.zeros((1, n))), mx.zeros((height, n))
+        firsts, counts = mx.zeros(n + height), mx.zeros(2)
         for batch in self.batches:
-            # With the later layers silent, a block's output is the stream up to there.
-            before, seen = self.drifted.run(index, batch, [path], [path, *later])
-            x = _rows(seen[path][0])
-            if not stage.gain:
-                gap = _rows(self.clean.run(index, batch, [path])[1][path][0]) - x
-            else:
-                aim = self.clean.hidden(index, batch)
-                aim = _rows(stream_of(self.clean.run(index, batch, [], later)[0]) if later else aim)
-                # The few tokens with huge activations must not dominate.
-                weight = mx.rsqrt(aim.square().mean(-1, keepdims=True) + 1e-12)
-                gap = (aim - _rows(stream_of(before))) / stage.gain - layer.get("bias", 0)
-                x, gap = x * weight, gap * weight
+            x, gap, length = self._observe(stage, batch)
             hessian, other = gram(x, hessian), mx.addmm(other, gap.T, x)
-            mx.eval(hessian, other)
-        hessian, other = self.ranks.sum([hessian, other[None]])
-        whole = symmetric(hessian)[None]
-        return Statistics(whole, aims=other) if stage.gain else Statistics(whole, other)
+            first = mx.concatenate([x[::length], gap[::length]], 1)
+            firsts, counts = firsts + first.sum(0), counts + mx.array([len(first), len(x)])
+            mx.eval(hessian, other, firsts, counts)
+        hessian, other, firsts, counts = self.ranks.sum([hessian, other, firsts, counts])
+        x, gap = mx.split((firsts / counts[0] * (SINK_SHARE * counts[1]).sqrt())[None], [n], 1)
+        mx.eval(hessian := gram(x, hessian), other := mx.addmm(other, gap.T, x)[None])
+        x, gap, _ = self._observe(stage, HELD_BACK)
+        mx.eval(held_back := [{"hessian": x, name: gap}])
+        return Statistics(symmetric(hessian)[None], held_back=held_back, **{name: other})
+
+    def _observe(self, stage: Stage, batch: int) -> tuple[mx.array, mx.array, int]:
+        """Rows of x̂, of y or else x − x̂, and how many of them a sample has."""
+        path, index, later = stage.layers[0], self.index, self.later(stage)
+        # With the later layers silent, a block's output is the stream up to there.
+        before, seen = self.drifted.run(index, batch, [path], [path, *later])
+        x = _rows(seen[path][0])
+        length = max(len(x) // len(stream_of(before)), 1)
+        if not stage.gain:
+            return x, _rows(self.clean.run(index, batch, [path])[1][path][0]) - x, length
+        aim = self.clean.hidden(index, batch)
+        aim = _rows(stream_of(self.clean.run(index, batch, [], later)[0]) if later else aim)
+        # The few tokens with huge activations must not dominate.
+        weight = mx.rsqrt(aim.square().mean(-1, keepdims=True) + 1e-12)
+        bias = self.clean.network.layers[path].get("bias", 0)
+        return x * weight, ((aim - _rows(stream_of(before))) / stage.gain - bias) * weight, length
 
 
 def _rows(x: mx.array) -> mx.array:

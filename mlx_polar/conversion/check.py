@@ -72,7 +72,7 @@ def _reload(job: Job, folder: Path) -> Checkpoint:
 def _compare(
     job: Job, result: Checkpoint, tokens: mx.array, plan: Plan, streams: Sequence[mx.array]
 ) -> dict[str, float]:
-    """`FIGURES` on held-back tokens. `streams` carried their first row, if it was calibrated."""
+    """`FIGURES` on held-back tokens, but for the first row, which `streams` carried."""
     log.info("Checking the result")
     if streams:
         clean, drifted = streams
@@ -85,7 +85,7 @@ def _compare(
     def plainly_rounded() -> Network:
         return job.source.network().rounded(plan.grids)
 
-    ours, plain = score([result.network, plainly_rounded], job.source.network, tokens)
+    ours, plain = score([result.network, plainly_rounded], job.source.network, tokens[1:])
     if ours.peak > FLOAT16_MAX:
         raise Overflow(ours.peak)
     kl, rtn_kl = float(ours.kl.mean()), float(plain.kl.mean())

@@ -9,8 +9,9 @@ import mlx.core as mx
 import numpy as np
 
 from ..calibration.plan import Plan
-from ..calibration.sequential import HELD_BACK, Calibrator
+from ..calibration.sequential import Calibrator
 from ..calibration.solver import Solver
+from ..calibration.statistics import HELD_BACK
 from ..calibration.streams import BATCH_TOKENS, Stream
 from ..model.network import Network
 from ..model.rotation import Rotation
@@ -52,8 +53,8 @@ class Calibration:
     samples: Samples
 
     def embedding(self, rotation: Rotation | None) -> Rotation | None:
-        """Quantize the embeddings and start both streams. The rotation may gain a tilt."""
-        job, survey = self.job, self.survey
+        """Quantize what precedes the blocks and start both streams. A rotation gains a tilt."""
+        job = self.job
         if self._resumable():
             tilt = job.work.load("tilt")
             return rotation.then(Tilt(**tilt)) if rotation and tilt else rotation
@@ -61,21 +62,24 @@ class Calibration:
         job.work.remove("part*")
         job.work.save("tilt", {})
         calibrator = self._calibrator(rotation)
-        solved = calibrator.embeddings(lambda: job.network(rotation))
-        if rotation and rotation.head_gain is not None and survey.head in solved:
+        survey = calibrator.clean.survey
+        solved = calibrator.early_head(lambda: job.network(rotation))
+        if rotation and solved:
             head = calibrator.clean.network.layers[survey.head]
+            gain = mx.ones(survey.width) if rotation.head_gain is None else rotation.head_gain
             counts = np.bincount(
                 np.array(self.samples.calibration).ravel(), minlength=head.shape[0]
             )
             rounded = solved[survey.head].read
-            fitted = Tilt.fit(head, rounded, rotation.head_gain, mx.array(counts, mx.float32))
+            fitted = Tilt.fit(head, rounded, gain, mx.array(counts, mx.float32))
             job.work.save("tilt", dataclasses.asdict(fitted))
             del head
             calibrator = self._calibrator(rotation := rotation.then(fitted))
         network = calibrator.clean.network
         paths = [path for path in network.outer_layers if path not in survey.last]
-        for path in paths:
+        for path in (p for p in paths if p not in solved or network.layers[p].is_embedding):
             network.load(path)
+        solved |= calibrator.embeddings(path for path in paths if path not in solved)
         calibrator.clean.enter()
         calibrator.drifted.using(solved).enter()
         job.store(0, network, paths, solved)
@@ -87,11 +91,11 @@ class Calibration:
         """Quantize block by block, then the head. Gives both streams' last held-back states."""
         job, calibrator = self.job, self._calibrator(rotation)
         clean, network = calibrator.clean, calibrator.clean.network
-        depth, done = len(network.blocks), job.finished(job.parts)
+        survey, depth, done = clean.survey, len(network.blocks), job.finished(job.parts)
         if done > 1:
             log.info(f"Resuming after {min(done - 1, depth)} of {depth} blocks")
         entered = network.release_entry(clean.inputs(0, HELD_BACK).entry)
-        drifted = calibrator.drifted.using(job.stored(0, self.plan, but=entered))
+        drifted = calibrator.drifted.using(job.stored(0, self.plan, but={*entered, survey.head}))
 
         def quantize(index: int, names: list[str]) -> None:
             outputs = mx.load(output_hessians[index]) if index < len(output_hessians) else {}
@@ -102,7 +106,7 @@ class Calibration:
                 network.load(path, remember=False)
                 grid = self.plan.grids[path]
                 solved[path] = by_runs(network.layers[path], grid, grid.round_alone)
-            job.store(index + 1, network, names, solved, self.survey.stages[index])
+            job.store(index + 1, network, names, solved, survey.stages[index])
 
         progress = Progress(f"Quantizing {depth} blocks", depth + 1 - done)
         for index, block in list(enumerate(network.blocks))[done - 1 :]:
@@ -115,10 +119,10 @@ class Calibration:
             progress.advance(1, f"block {index + 1}/{depth}, drift {calibrator.drift(index):.1%}")
 
         if done < len(job.parts):
-            for path in self.survey.last:
+            for path in survey.last:
                 log.info("Quantizing the head")
                 network.load(path)
-            quantize(depth, [*self.survey.last, *job.last_names])
+            quantize(depth, [*survey.last, *job.last_names])
         return [stream.hidden(depth - 1, HELD_BACK) for stream in (clean, drifted)]
 
     def _resumable(self) -> bool:
@@ -132,6 +136,8 @@ class Calibration:
     def _calibrator(self, rotation: Rotation | None) -> Calibrator:
         job, tokens = self.job, self.samples.calibration
         network, method = job.network(rotation), job.options.algorithm
+        # A rotated stream can be tilted to suit the rounded head, so then that goes first.
+        survey = self.survey.with_early_head() if rotation else self.survey
         every = [*job.ranks.batches(tokens, BATCH_TOKENS), *self.samples.prompts]
         own = dict(job.ranks.share(list(enumerate(every))))
 
@@ -139,7 +145,7 @@ class Calibration:
             chosen = (own if name in method.streams else {}) | {
                 HELD_BACK: self.samples.held_back[:1]
             }
-            return Stream(job.work.within(name), network, self.survey, chosen)
+            return Stream(job.work.within(name), network, survey, chosen)
 
         # A token counts as new unless it repeats another together with the three before it.
         windows = np.lib.stride_tricks.sliding_window_view(np.array(tokens).ravel(), 4)

@@ -73,7 +73,8 @@ def vocabulary_tokens(source: Checkpoint, count: int) -> mx.array:
 
 
 def held_back_count(samples: int) -> int:
-    return min(4, samples // 8 + 1)
+    """Calibration validates its fits on the first. Only the final check sees the others."""
+    return 1 + min(4, samples // 8 + 1)
 
 
 def from_corpus(corpus: Corpus, source: Checkpoint, options: Options) -> Samples:

@@ -20,14 +20,11 @@ from .samples import held_back_count
 
 def seconds(network: Network, inner: list[Layer], writer: Sampler, options: Options) -> float:
     """`inner` are the blocks' layers."""
-    work = np.sum([*phases(network, inner, writer, options).values()], axis=0)
-    return 5 + float(work @ rates(str(mx.default_device())))
+    return 5 + float(_work(network, inner, writer, options) @ rates(str(mx.default_device())))
 
 
-def phases(
-    network: Network, inner: list[Layer], writer: Sampler, options: Options
-) -> dict[str, np.ndarray]:
-    """Each one's multiplications, values swept, launches and n³ factorized.
+def _work(network: Network, inner: list[Layer], writer: Sampler, options: Options) -> np.ndarray:
+    """Its multiplications, values swept, launches and n³ factorized.
 
     The factors on the last three are fitted to real conversions on a CPU.
     """
@@ -47,34 +44,32 @@ def phases(
     forward, logits = work(active, values * channels), work(head.size, 12 * head.shape[0])
     read, hessians = work(0, 8 * network.size), work(0.6 * squares)
     factorized = work(cubes=0.6 * sum(x.size / x.shape[-2] * x.shape[-1] ** 2 for x in layers))
-    found = {"checks": 16 * read + (3 * held + 2500) * (forward + logits)}
+    total = 16 * read + (3 * (held - length) + 2500) * (forward + logits)  # The checks.
     if not options.algorithm.gptq:
         products = 11 * sum(x.size * x.shape[-1] for x in inner)
-        return found | {
-            "blocks": tokens * (2 * forward + hessians) + work(products, 300 * network.size)
-        }
-    found["blocks"] = tokens * (2.5 * forward + hessians) + 2 * factorized
-    found["blocks"] += head.is_embedding * min(tokens / 2, PASS_TOKENS) * forward
-    found["rounding"] = work(
+        return total + tokens * (2 * forward + hessians) + work(products, 300 * network.size)
+    total += (tokens + length) * (2.5 * forward + hessians) + 2 * factorized
+    total += min(tokens / 2, PASS_TOKENS, 8 * head.shape[-1]) * forward
+    total += work(  # The rounding.
         2 * sum(x.size * x.shape[-1] for x in layers),
         (400 if options.thorough else 100) * network.size,
         5 * sum(x.shape[-1] for x in layers),
     )
     if options.measured:
         count = min(tokens / 2, SENSITIVITY_TOKENS)
-        found["sensitivity"] = count * (3.5 * forward + 2 * logits + 2 * hessians) + factorized
+        total += count * (3.5 * forward + 2 * logits + 2 * hessians) + factorized
     if not options.calibration:
         shape = ((tokens + held) // length, length)
         steps = length * math.ceil(shape[0] / writer.batch_size(network.model, shape))
         recalled = work(0, cache_bytes(network.model, length // 2) / 4)
-        found["sampling"] = (tokens + held) * (forward + logits + recalled)
-        found["sampling"] += steps * work(0, (writer.nbytes or 1e9) / 4, 5 * len(layers))
-    return found
+        total += (tokens + held) * (forward + logits + recalled)
+        total += steps * work(0, (writer.nbytes or 1e9) / 4, 5 * len(layers))
+    return total
 
 
 @functools.cache
 def rates(device: str) -> np.ndarray:
-    """The seconds that the default device takes for one of each kind of work in `phases`."""
+    """The seconds that the default device takes for one of each kind of work in `_work`."""
     side = 2048 if mx.default_device() == mx.gpu else 768
     square, long = mx.eye(side), mx.ones(2 * side**2 * 8)
     return np.array(

@@ -24,7 +24,10 @@ from .vision import VisionLanguage
 from .wiring import Call, agree, among
 
 KEPT_CHANNELS = {True: 8, False: 24}
-"""By whether the format has group biases. One with channel scales instead can afford more."""
+"""At least, by whether the format has group biases. One with channel scales can afford more."""
+_KEPT_SHARE = 1 / 32
+_LAST_NORM = 25
+"""An error in the last norm's RMS changes the temperature, and so costs this much more."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,9 @@ class Roles:
         kept: list[int] = []
         if self.tied:
             last = readers.pop(head)
-            scales, kept = _tied_scales(gains[last], self.shares.values(), KEPT_CHANNELS[biases])
+            sway = sum(s.var(0) * (_LAST_NORM if p == last else 1) for p, s in self.shares.items())
+            least = max(KEPT_CHANNELS[biases], int(_KEPT_SHARE * self.width))
+            scales, kept = _tied_scales(gains[last], sway, least)
             # The scales raise a typical token's RMS by this much, so each gain makes up for it.
             for path, share in self.shares.items():
                 gains[path] = gains[path] * mx.median(share @ scales**2).sqrt()
@@ -122,12 +127,10 @@ class Roles:
         return Rotation((basis,), self.embeddings, weights, taken, self.writers, head_gain)
 
 
-def _tied_scales(
-    gain: mx.array, shares: Iterable[mx.array], least: int
-) -> tuple[mx.array, list[int]]:
+def _tied_scales(gain: mx.array, sway: mx.array, least: int) -> tuple[mx.array, list[int]]:
     """√g, and the channels to leave alone: where g is not positive, or it sways the RMS most."""
     ratio = gain / mx.median(gain)
-    sway = sum(share.var(0) for share in shares) * (ratio - 1) ** 2
+    sway = sway * (ratio - 1) ** 2
     fixed = ratio < 1e-3
     count = max(least, fixed.sum().item())
     kept = mx.argsort(-mx.where(fixed, mx.inf, sway))[:count]

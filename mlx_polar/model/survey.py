@@ -38,6 +38,10 @@ class Survey:
         """The same, leaving the last norm's output as it is."""
         return replace(self, stages=[*self.stages[:-1], [Stage(s.layers) for s in self.stages[-1]]])
 
+    def with_early_head(self) -> Survey:
+        """The same, with the head quantized before the blocks even if it is not tied."""
+        return replace(self, stages=[*self.stages[:-1], []])
+
     @property
     def width(self) -> int:
         return stream_of(self.outputs[0]).shape[-1]
