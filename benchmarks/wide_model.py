@@ -28,10 +28,12 @@ import support
 import tiny_configs
 import tiny_models
 from mlx.utils import tree_flatten
+lazy import vision_models
+lazy from mlx_vlm.utils import get_model_and_args, update_module_configs
 
 import mlx_polar
 from mlx_polar import machine
-from mlx_polar.calibration import sampler
+from mlx_polar.calibration import pictures, sampler
 from mlx_polar.calibration.sequential import Calibrator
 from mlx_polar.checkpoint.checkpoint import Checkpoint
 from mlx_polar.measure.parity_speed import NINE_B
@@ -42,19 +44,24 @@ EXPERTS = {
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 512,
 }
+TOWER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
 # These only describe memory differently, and launch nothing.
 VIEWS = {"Broadcast", "Reshape", "Slice", "Split", "Transpose", "Squeeze", "ExpandDims", "Flatten"}
 VIEWS |= {"Unflatten", "AsStrided", "StopGradient", "View", "Load"}
 PRODUCTS = {"Matmul", "AddMM"}
 
 
-def build(folder: Path, shape: dict) -> Path:
+def build(folder: Path, shape: dict, tower: bool) -> Path:
     """One shard a tensor, to need little memory."""
     model_type = "qwen3_5_moe" if "num_experts" in shape else "qwen3_5"
     shape = {name: value for name, value in shape.items() if name != "model_type"}
     config, module = tiny_configs.config(model_type, **shape), tiny_configs.module(model_type)
-    initial = tree_flatten(module.Model(module.ModelArgs.from_dict(config)).parameters())
-    folder.mkdir(parents=True)
+    if tower:
+        config, initial = with_tower(folder, model_type, config["text_config"])
+    else:
+        initial = tree_flatten(module.Model(module.ModelArgs.from_dict(config)).parameters())
+        folder.mkdir(parents=True)
+        tiny_models.save_tokenizer(folder)
     pool = (mx.random.normal((2**26 + 2**12,), key=mx.random.key(0)) / 64).astype(mx.bfloat16)
     for number, (name, x) in enumerate(initial):
         if x.ndim > 1 and "conv" not in name:
@@ -63,8 +70,23 @@ def build(folder: Path, shape: dict) -> Path:
         mx.save_safetensors(folder / f"model-{number}.safetensors", {name: x.astype(mx.bfloat16)})
         initial[number] = None
     (folder / "config.json").write_text(json.dumps(config))
-    tiny_models.save_tokenizer(folder)
     return folder
+
+
+def with_tower(folder: Path, model_type: str, text: dict) -> tuple[dict, list]:
+    """Save a tiny model's processor, and give the config and lazy tensors at full size."""
+    vision_models.save(folder, model_type).joinpath("model.safetensors").unlink()
+    file = folder / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"max_pixels": 2**24}))
+    config = json.loads((folder / "config.json").read_text()) | {"dtype": "bfloat16"}
+    rope = vision_models.SECTIONS | {"type": "default", "mrope_section": [11, 11, 10]}
+    config["text_config"] = text | {"rope_parameters": rope, "partial_rotary_factor": 0.25}
+    config["vision_config"] |= TOWER | {"out_hidden_size": text["hidden_size"]}
+    package = get_model_and_args(config)[0]
+    own = update_module_configs(
+        package.ModelConfig.from_dict(config), package, config, ["text", "vision"]
+    )
+    return config, tree_flatten(package.Model(own).parameters())
 
 
 @contextlib.contextmanager
@@ -159,6 +181,7 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, default=NINE_B["vocab_size"])
     parser.add_argument("--interval", type=int, default=2, help="of attention; really 4 blocks")
     parser.add_argument("--experts", action="store_true", help="256 a block, at half the width")
+    parser.add_argument("--tower", action="store_true", help="with its vision tower; needs torch")
     parser.add_argument("--target-bpw", type=float)
     parser.add_argument("--format")
     parser.add_argument("--perf", action="store_true", help="find the share of matrix products")
@@ -167,12 +190,12 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%X")
     shape = NINE_B | (EXPERTS if args.experts else {}) | {"num_hidden_layers": args.blocks}
     shape |= {"vocab_size": args.vocabulary, "full_attention_interval": args.interval}
-    kind = "experts" if args.experts else "wide"
+    kind = ("experts" if args.experts else "wide") + "-tower" * args.tower
     source = args.out / f"{kind}-{args.blocks}-{args.vocabulary}-{args.interval}"
     if not source.exists():
         # Another process builds it, so that its memory does not count.
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            pool.apply(build, (source, shape))
+            pool.apply(build, (source, shape, args.tower))
     started = time.perf_counter()
     if args.task == "convert":
         options = {"calibration": args.calibration, "num_samples": args.num_samples}
@@ -182,7 +205,11 @@ def main() -> None:
             machine.working(2**28),
             patch.object(sampler, "memory_limit", lambda: machine.mac_working_set(16e9)),
         ):
-            sampler.write(Checkpoint(source), (args.num_samples, 2), 0, mx.bfloat16)
+            model = Checkpoint(source, towers=args.tower)
+            sampler.write(model, (args.num_samples, 2), 0, mx.bfloat16)
+            if args.tower:
+                print(f"Before a picture: peak {peak()}")
+                next(sampler.describe(model, pictures.drawn(0), 2, 0, mx.bfloat16))
     print(f"{time.perf_counter() - started:.0f} s, peak {peak()}")
 
 

@@ -115,7 +115,7 @@ def resident(source: Checkpoint, dtype: mx.Dtype) -> nn.Module:
     mx.eval(model.get(TEXT, model).parameters())
     if mx.default_device() == mx.cpu:
         # There only float32 products are quick.
-        for layer in Network(model).layers.values():
+        for layer in map(Network(model).layers.get, paths):
             # In one graph, MLX would unpack many of a rounded copy's layers at once.
             layer.load(remember=bits is None, in_runs=bits is not None and len(layer.shape) == 2)
     return model
