@@ -115,7 +115,8 @@ def resident(source: Checkpoint, dtype: mx.Dtype) -> nn.Module:
     mx.eval(model.get(TEXT, model).parameters())
     if mx.default_device() == mx.cpu:
         # There only float32 products are quick.
-        for layer in map(Network(model).layers.get, paths):
+        layers = Network(model).layers
+        for layer in (layers[path] for path in paths):
             # In one graph, MLX would unpack many of a rounded copy's layers at once.
             layer.load(remember=bits is None, in_runs=bits is not None and len(layer.shape) == 2)
     return model

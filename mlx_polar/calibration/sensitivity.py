@@ -97,8 +97,8 @@ class Sensitivity:
                 if path in sums:
                     x = mx.broadcast_to(x, (*g.shape[:-1], x.shape[-1]))
                     # The solver keeps a sample's first token, the sink, exact for next to nothing.
-                    later = (slice(None), slice(int(x.shape[:2] == tokens.shape), None))
-                    sums[path] = _add(sums[path], x[later], g[later])
+                    first = int(isinstance(tokens, mx.array) and x.shape[:2] == tokens.shape)
+                    sums[path] = _add(sums[path], x[:, first:], g[:, first:])
                 else:
                     energy[path] = energy[path] + _noise_energy(y, g)
             mx.eval(sums, energy, dict(self.entry_energy))

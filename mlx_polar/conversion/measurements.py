@@ -77,10 +77,7 @@ class Measurements:
         if not job.cached(name := f"flips-{self._name}"):
             job.cache.save(name, {"flips": flips(job, self.samples.calibration)})
         floor = job.cache.load(self._effects)["alone"].item() if self.rotates else 0
-        tokens = job.options.sample_count * job.options.sequence_length
-        load = job.source.meta.channels / (
-            text.calibration.size if (text := self.given.text) else tokens
-        )
+        load = job.source.meta.channels / self.samples.distinct
         return Predictor(sensitivities, max(floor, 0), job.cache.load(name)["flips"].item(), load)
 
     @property

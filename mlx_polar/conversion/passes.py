@@ -147,9 +147,6 @@ class Calibration:
             }
             return Stream(job.work.within(name), network, survey, chosen)
 
-        # A token counts as new unless it repeats another together with the three before it.
-        windows = np.lib.stride_tricks.sliding_window_view(np.array(tokens).ravel(), 4)
-        distinct, thorough = len(np.unique(windows, axis=0)), job.options.thorough
         stored = Network(job.source.base_model()).layers if job.refits else {}
         ranges = {path: layer.ranges for path, layer in stored.items() if layer.ranges}
         solver = Solver(
@@ -158,8 +155,8 @@ class Calibration:
             job.format,
             job.dtype,
             job.ranks,
-            distinct,
-            thorough,
+            self.samples.distinct,
+            job.options.thorough,
             {},
             ranges,
         )

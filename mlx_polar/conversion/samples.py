@@ -30,6 +30,12 @@ class Samples:
     prompts: Sequence[Prompt] = ()
     held_back_prompts: Sequence[Prompt] = ()
 
+    @property
+    def distinct(self) -> int:
+        """The calibration tokens that do not repeat another together with the three before it."""
+        windows = np.lib.stride_tricks.sliding_window_view(np.array(self.calibration).ravel(), 4)
+        return len(np.unique(windows, axis=0))
+
 
 @dataclass(frozen=True)
 class Given:
