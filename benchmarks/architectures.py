@@ -3,8 +3,8 @@
 `calibration` builds each of mlx-lm's types, calibrates it in both formats at 6 bits, and compares
 it with plain rounding. `transformers` has transformers build and save each type that it shares
 with mlx-lm, and compares the results' logits with its own. `vision` does that with an image, for
-some of mlx-vlm's types. The last two need torch. Each sweep's results are kept, and `--write`
-makes the page from them.
+some of mlx-vlm's types, and `towers` without one for the rest. All but the first need torch.
+Each sweep's results are kept, and `--write` makes the page from them.
 """
 
 import argparse
@@ -57,6 +57,11 @@ def try_saved(model_type: str, folder: Path) -> dict:
     return result | {"ignored": ignored, "wrong": result.get("wrong") or scaled.get("wrong", False)}
 
 
+OUTCOMES = {
+    "text_only": "mlx-vlm cannot read the tiny source: the text model is written, with a warning",
+    "refused": "Refused with the cause: mlx-vlm cannot read the tiny source, or it needs `rtn`",
+    "unbuilt": "transformers does not build it at the tiny settings",
+}
 SWEEPS: dict[str, tuple[Callable, Callable]] = {
     "calibration": (tiny_configs.model_types, sweep.try_type),
     "transformers": (transformers_models.model_types, try_saved),
@@ -79,7 +84,7 @@ def rows(pairs: Iterable[tuple[str, str]]) -> str:
     )
 
 
-def page(calibration: dict, transformers_: dict, vision: dict) -> str:
+def page(calibration: dict, transformers_: dict, vision: dict, towers: dict) -> str:
     good = [name for name, r in calibration.items() if r.get("wrong") is False]
     refused = [(n, r["refused"].replace(n, "It")) for n, r in calibration.items() if "refused" in r]
     untried = [(name, f"It {reason}") for name, reason in tiny_configs.UNSUPPORTED.items()]
@@ -117,7 +122,16 @@ image, to within 6% under stock mlx-vlm:
 
 {names(name for name, r in vision.items() if r.get("wrong") is False)}.
 
-mlx-vlm's other types take the same path, and have not been tried.
+The other types that transformers shares with mlx-vlm have no tiny processor, so they are tried
+without an image. These give its logits on text, and keep their towers' tensors:
+
+{names(name for name, r in towers.items() if r.get("wrong") is False)}.
+
+| Other outcomes | Why |
+| --- | --- |
+{rows((name, OUTCOMES[key]) for name, r in towers.items() for key in OUTCOMES.keys() & r.keys())}
+
+Types that only mlx-vlm has take the same path, and have not been tried.
 
 ## Calibrated: {len(good)} types
 

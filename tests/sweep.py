@@ -75,9 +75,9 @@ def try_tower(model_type: str, folder: Path) -> dict:
     import transformers_models
     import vision_models
 
-    tokens = transformers_models.TOKENS
+    tokens, settings = transformers_models.TOKENS, vision_models.OTHERS.get(model_type, {})
     try:
-        source = transformers_models.save(folder / "source", model_type)
+        source = transformers_models.save(folder / "source", model_type, **settings)
         expected = transformers_models.logits(source)[0]
     except Exception as error:  # Each config has its own checks.
         return {"unbuilt": repr(error)[:200]}
@@ -87,13 +87,14 @@ def try_tower(model_type: str, folder: Path) -> dict:
             report = mlx_polar.convert(source, folder / name, **settings)
         except mlx_polar.PolarError as error:
             return {"refused": str(error).replace(str(source), "the source")}
+        if not report["towers"]:
+            return {"text_only": True}
         found = vision_models.stock_text_logits(folder / name, tokens)
         errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
         result[name] = float(np.median(errors))
     had, has = (vision_models.tower_sums(f) for f in (source, folder / "8-bit"))
     agrees = result["dense"] < 0.01 and result["8-bit"] < 0.06
-    right = (agrees or report["ignored"]) and report["towers"] and has <= had and has
-    return result | {"ignored": report["ignored"], "wrong": not right}
+    return result | {"wrong": not (agrees and has and has <= had)}
 
 
 def try_with_image(model_type: str, folder: Path) -> dict:

@@ -60,6 +60,12 @@ def test_stock_mlx_vlm_gives_transformers_logits_on_a_picture(model_type, rotate
     assert (result["wrong"], result["rotated"]) == (False, rotated), result
 
 
+@pytest.mark.parametrize("model_type", ["idefics2", "llava_next"])
+def test_a_type_that_only_mlx_vlm_has_keeps_its_text_and_its_tower(model_type, tmp_path):
+    result = sweep.try_tower(model_type, tmp_path)
+    assert result.get("wrong") is False, result
+
+
 def test_the_tower_stays_in_floats_and_mlx_lm_still_loads_the_text_model(source, whole):
     out, report = whole
     assert not [

@@ -76,6 +76,22 @@ FAMILIES = {
         "processor": {"image_seq_len": 4},
     },
 }
+IDS = {"image_token_id": 258, "video_token_id": 261}
+HALF = SECTIONS | {"mrope_section": [2, 3, 3], "partial_rotary_factor": 0.5}
+# What `transformers_models.save` needs for some of the types that have no processor here.
+OTHERS = {
+    **dict.fromkeys(["glm4v", "glm4v_moe"], {"rope_parameters": HALF}),
+    **dict.fromkeys(["glm_ocr", "paddleocr_vl"], saved.MROPE),
+    **dict.fromkeys(["qwen4", "qwen4_moe"], saved.HYBRID),
+    "aya_vision": {"outer": {"alignment_intermediate_size": 128}, "logit_scale": 1.0},
+    "cohere2_vision": {"logit_scale": 1.0},  # transformers leaves it out.
+    "gemma4_unified": {"outer": {"vision_config": {"patch_size": 16}}, **saved.TIED},
+    "idefics2": {"sliding_window": None},
+    "lfm2_vl": {"outer": {"vision_config": {"vision_use_head": False}}},
+    "minicpmv4_7": {"outer": IDS},
+    "muse_glimmer": {"layer_rope_theta": [saved.BASE, 0]},
+    "paligemma": {"use_bidirectional_attention": False},  # mlx-vlm's is causal on text alone.
+}
 # fmt: on
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
@@ -87,7 +103,9 @@ TEMPLATE = (
 def other_types() -> list[str]:
     """Those that both transformers and mlx-vlm have, and that have no processor here."""
     shared = (name for name in WITH_IMAGES if has_type({"model_type": name}))
-    return sorted(name for name in shared if name not in FAMILIES)
+    return sorted(
+        name for name in shared if name not in {*FAMILIES, "mistral4"}
+    )  # It has no tower.
 
 
 def save(folder: Path, model_type: str, **text) -> Path:

@@ -25,7 +25,8 @@ from .wiring import Call, agree, among
 
 KEPT_CHANNELS = {True: 8, False: 24}
 """At least, by whether the format has group biases. One with channel scales can afford more."""
-_KEPT_SHARE = 1 / 32
+_KEPT_SHARE, _KEPT_ENERGY = 1 / 32, 1 / 8
+"""More are kept up to these shares of the embedding. A loud one widens its groups' ranges."""
 _LAST_NORM = 25
 """An error in the last norm's RMS changes the temperature, and so costs this much more."""
 
@@ -110,47 +111,58 @@ class Roles:
         weights = {path: mx.full(self.width, 1.0 - offsets[path]) for path in offsets}
         scales, head_gain = mx.ones(self.width), None
         kept: list[int] = []
+        network.load(head, remember=False)
+        mean, squares = _column_moments(network.layers[head])
         if self.tied:
             last = readers.pop(head)
             sway = sum(s.var(0) * (_LAST_NORM if p == last else 1) for p, s in self.shares.items())
-            least = max(KEPT_CHANNELS[biases], int(_KEPT_SHARE * self.width))
-            scales, kept = _tied_scales(gains[last], sway, least)
+            energy = squares / (squares - mean.square()).sum()
+            if biases:  # Without channel scales, a loud channel must sway more to be kept.
+                sway = sway / mx.maximum(energy * self.width, 1)
+            scales, kept = _tied_scales(gains[last], sway, energy, KEPT_CHANNELS[biases])
             # The scales raise a typical token's RMS by this much, so each gain makes up for it.
             for path, share in self.shares.items():
                 gains[path] = gains[path] * mx.median(share @ scales**2).sqrt()
             head_gain = gains[last] / scales**2
             weights[last] = head_gain - offsets[last]
         mx.eval(weights, gains)
-        network.load(head, remember=False)
-        basis = _basis(network.layers[head], scales, kept, biases)
+        basis = _basis(mean, scales, kept, biases)
         taken = {path: gains[norm] for path, norm in readers.items()}
         return Rotation((basis,), self.embeddings, weights, taken, self.writers, head_gain)
 
 
-def _tied_scales(gain: mx.array, sway: mx.array, least: int) -> tuple[mx.array, list[int]]:
+def _column_moments(head: Layer) -> mx.array:
+    """The mean and the mean square of each column, (2, n)."""
+    total = mx.zeros((2, head.shape[1]))
+    for weight in map(head.read, runs(head.shape)):
+        mx.eval(total := total + mx.stack([weight.sum(0), weight.square().sum(0)]))
+    return total / head.shape[0]
+
+
+def _tied_scales(
+    gain: mx.array, sway: mx.array, energy: mx.array, least: int
+) -> tuple[mx.array, list[int]]:
     """√g, and the channels to leave alone: where g is not positive, or it sways the RMS most."""
     ratio = gain / mx.median(gain)
     sway = sway * (ratio - 1) ** 2
     fixed = ratio < 1e-3
-    count = max(least, fixed.sum().item())
-    kept = mx.argsort(-mx.where(fixed, mx.inf, sway))[:count]
+    order = mx.argsort(-mx.where(fixed, mx.inf, sway))
+    cheap = energy[order[: int(_KEPT_SHARE * len(gain))]].cumsum() <= _KEPT_ENERGY
+    kept = order[: max(least, fixed.sum().item(), cheap.sum().item())]
     ratio[kept] = 1.0
     return ratio.sqrt(), kept.tolist()
 
 
-def _basis(head: Layer, scales: mx.array, kept: list[int], biases: bool) -> Basis:
+def _basis(mean: mx.array, scales: mx.array, kept: list[int], biases: bool) -> Basis:
     """Keep some channels, and turn the head's mean row, often half its energy, to where it is free.
 
     That is all ones if group biases can absorb it, or else one channel, whose scale can.
     """
-    total, channels = mx.zeros(scales.size), mx.arange(scales.size)
-    for rows in runs(head.shape):
-        total += head.read(rows).sum(0)
-        mx.eval(total)
+    channels = mx.arange(scales.size)
     axes = [(channels == channel) * 1.0 for channel in kept]
     mixed = mx.ones(scales.size) - sum(axes)
     home = mixed if biases else (channels == mixed.argmax()) * 1.0
-    return Basis.of(scales, [*zip(axes, axes, strict=True), (total * scales * mixed, home)])
+    return Basis.of(scales, [*zip(axes, axes, strict=True), (mean * scales * mixed, home)])
 
 
 def _shares(x: mx.array) -> mx.array:

@@ -76,6 +76,11 @@ class VisionLanguage(nn.Module):
         with replaced([(type(self), "get_input_embeddings", lambda *args, **kwargs: known)]):
             return super().__call__(x.tokens, mask=None, cache=cache, **inputs).logits
 
+    @property
+    def layers(self) -> list:
+        """Idefics2's own property is broken."""
+        return self[TEXT].layers
+
     def make_cache(self) -> list:
         self._restart()
         return make_prompt_cache(self[TEXT])
