@@ -161,6 +161,7 @@ def profile(source: Path, options: dict, perf: bool) -> None:
     support.let_array_be_patched()
     with (
         patch.object(Calibrator, "block", block),
+        patch.object(sampler, "ANSWER_TOKENS", 2),  # Each takes a CPU seconds.
         tempfile.TemporaryDirectory(dir=source.parent) as out,
     ):
         mlx_polar.convert(source, Path(out) / "out", **options)
