@@ -17,7 +17,8 @@ from support import QUICK, config_of, digests, log_softmax
 import mlx_polar
 from mlx_polar import PolarError
 from mlx_polar.calibration import drawing, pictures
-from mlx_polar.model import vision
+from mlx_polar.checkpoint.checkpoint import Checkpoint
+from mlx_polar.model import sizes, vision
 
 pytestmark = pytest.mark.filterwarnings("ignore:At least one mel filter")
 
@@ -64,6 +65,15 @@ def test_stock_mlx_vlm_gives_transformers_logits_on_a_picture(model_type, rotate
 def test_a_type_that_only_mlx_vlm_has_keeps_its_text_and_its_tower(model_type, tmp_path):
     result = sweep.try_tower(model_type, tmp_path)
     assert result.get("wrong") is False, result
+
+
+def test_a_forecast_reads_no_weights(tmp_path):
+    """mlx-vlm's Qwen3.5 evaluates inside its recurrence."""
+    model = Checkpoint(vision_models.save(tmp_path, "qwen3_5"), towers=True)
+    before = mx.get_active_memory()
+    assert sizes.unfused_heads(model.meta) == 4
+    mx.synchronize()
+    assert mx.get_active_memory() - before < 0.01 * model.nbytes
 
 
 def test_the_tower_stays_in_floats_and_mlx_lm_still_loads_the_text_model(source, whole):

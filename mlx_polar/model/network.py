@@ -262,7 +262,9 @@ class Network:
 def sketch(model: nn.Module, name: str, length: int = 1) -> mx.array:
     """The graph of a pass. MLX is lazy: this checks shapes, and computes nothing."""
     try:
-        return model(mx.zeros((1, length), mx.int32), cache=make_prompt_cache(model))
+        # Some of mlx-vlm's models evaluate as they go, which would read every weight.
+        with replaced((mx, call, lambda *arrays: None) for call in ("eval", "async_eval")):
+            return model(mx.zeros((1, length), mx.int32), cache=make_prompt_cache(model))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise PolarError(f"mlx-lm cannot run this {name} model: {error}.") from error
 
