@@ -52,7 +52,7 @@ PRODUCTS = {"Matmul", "AddMM"}
 
 
 def build(folder: Path, shape: dict, tower: bool) -> Path:
-    """One shard a tensor, to need little memory."""
+    """One shard for each large tensor, to need little memory, and one for all the rest."""
     model_type = "qwen3_5_moe" if "num_experts" in shape else "qwen3_5"
     shape = {name: value for name, value in shape.items() if name != "model_type"}
     config, module = tiny_configs.config(model_type, **shape), tiny_configs.module(model_type)
@@ -63,12 +63,17 @@ def build(folder: Path, shape: dict, tower: bool) -> Path:
         folder.mkdir(parents=True)
         tiny_models.save_tokenizer(folder)
     pool = (mx.random.normal((2**26 + 2**12,), key=mx.random.key(0)) / 64).astype(mx.bfloat16)
+    small = {}
     for number, (name, x) in enumerate(initial):
         if x.ndim > 1 and "conv" not in name:
             starts = range(number, number + -(-x.size // 2**26))
             x = mx.concatenate([pool[s : s + 2**26] for s in starts])[: x.size].reshape(x.shape)
-        mx.save_safetensors(folder / f"model-{number}.safetensors", {name: x.astype(mx.bfloat16)})
-        initial[number] = None
+        tensor, initial[number] = {name: x.astype(mx.bfloat16)}, None
+        if x.size < 2**23:
+            small |= tensor
+        else:
+            mx.save_safetensors(folder / f"model-{number}.safetensors", tensor)
+    mx.save_safetensors(folder / "model-small.safetensors", small)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
