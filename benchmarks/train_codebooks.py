@@ -43,8 +43,8 @@ def train(bits: int, rounds: int, samples: int) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=100)
-    parser.add_argument("--samples", type=int, default=2**17, help="new ones in each round")
+    parser.add_argument("--rounds", type=int, default=600)
+    parser.add_argument("--samples", type=int, default=2**18, help="new ones in each round")
     parser.add_argument("--out", default=trellis.CODEBOOKS)
     args, books = parser.parse_args(), {}
     test = np.random.default_rng(0).normal(size=(64, 2**13))

@@ -29,12 +29,12 @@ import tiny_configs
 import tiny_models
 from mlx.utils import tree_flatten
 lazy import vision_models
-lazy from mlx_vlm.utils import get_model_and_args, update_module_configs
 
 import mlx_polar
 from mlx_polar import machine
 from mlx_polar.calibration import pictures, sampler
 from mlx_polar.calibration.sequential import Calibrator
+from mlx_polar.checkpoint import vision
 from mlx_polar.checkpoint.checkpoint import Checkpoint
 from mlx_polar.measure.parity_speed import NINE_B
 
@@ -87,11 +87,8 @@ def with_tower(folder: Path, model_type: str, text: dict) -> tuple[dict, list]:
     rope = vision_models.SECTIONS | {"type": "default", "mrope_section": [11, 11, 10]}
     config["text_config"] = text | {"rope_parameters": rope, "partial_rotary_factor": 0.25}
     config["vision_config"] |= TOWER | {"out_hidden_size": text["hidden_size"]}
-    package = get_model_and_args(config)[0]
-    own = update_module_configs(
-        package.ModelConfig.from_dict(config), package, config, ["text", "vision"]
-    )
-    return config, tree_flatten(package.Model(own).parameters())
+    package, settings = vision.architecture(config)
+    return config, tree_flatten(package.Model(settings).parameters())
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import mlx_polar
 
 TEXT = b"The quick brown fox jumps over the lazy dog, and then it runs far away again."
 SETTINGS = {"bits": 6, "num_samples": 8, "sequence_length": 32}
+EXPORTS = {"dense": {"format": "dense"}, "8-bit": SETTINGS | {"bits": 8}}
 
 
 def logits(folder: Path, tokens: np.ndarray | None = None) -> mx.array:
@@ -24,8 +25,12 @@ def logits(folder: Path, tokens: np.ndarray | None = None) -> mx.array:
 
 def distance(folder: Path, expected: mx.array, tokens: np.ndarray | None = None) -> float:
     """The median over tokens, since a router's choice can flip for a few."""
-    errors = mx.linalg.norm(logits(folder, tokens) - expected, axis=-1)
-    return mx.median(errors / mx.linalg.norm(expected, axis=-1)).item()
+    return relative_error(logits(folder, tokens), expected)
+
+
+def relative_error(found, expected) -> float:
+    errors = np.linalg.norm(np.array(found) - np.array(expected), axis=-1)
+    return float(np.median(errors / np.linalg.norm(np.array(expected), axis=-1)))
 
 
 def try_type(model_type: str, folder: Path, formats: tuple[str, ...] = ("affine", "polar")) -> dict:
@@ -75,14 +80,14 @@ def try_tower(model_type: str, folder: Path) -> dict:
     import transformers_models
     import vision_models
 
-    tokens, settings = transformers_models.TOKENS, vision_models.OTHERS.get(model_type, {})
+    tokens, shape = transformers_models.TOKENS, vision_models.OTHERS.get(model_type, {})
     try:
-        source = transformers_models.save(folder / "source", model_type, **settings)
+        source = transformers_models.save(folder / "source", model_type, **shape)
         expected = transformers_models.logits(source)[0]
     except Exception as error:  # Each config has its own checks.
         return {"unbuilt": repr(error)[:200]}
     result = {}
-    for name, settings in {"dense": {"format": "dense"}, "8-bit": SETTINGS | {"bits": 8}}.items():
+    for name, settings in EXPORTS.items():
         try:
             report = mlx_polar.convert(source, folder / name, **settings)
         except mlx_polar.PolarError as error:
@@ -90,8 +95,7 @@ def try_tower(model_type: str, folder: Path) -> dict:
         if not report["towers"]:
             return {"text_only": True}
         found = vision_models.stock_text_logits(folder / name, tokens)
-        errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-        result[name] = float(np.median(errors))
+        result[name] = relative_error(found, expected)
     had, has = (vision_models.tower_sums(f) for f in (source, folder / "8-bit"))
     agrees = result["dense"] < 0.01 and result["8-bit"] < 0.06
     return result | {"wrong": not (agrees and has and has <= had)}
@@ -102,14 +106,13 @@ def try_with_image(model_type: str, folder: Path) -> dict:
     import vision_models
 
     source, result = vision_models.save(folder / "source", model_type), {}
-    for name, settings in {"dense": {"format": "dense"}, "8-bit": SETTINGS | {"bits": 8}}.items():
+    for name, settings in EXPORTS.items():
         try:
             report = mlx_polar.convert(source, folder / name, **settings)
         except mlx_polar.PolarError as error:
             return {"refused": str(error)}
         found, inputs = vision_models.stock_run(folder / name)
         expected = vision_models.true_logits(source, inputs)
-        errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-        result[name] = float(np.median(errors[0, -20:]))
+        result[name] = relative_error(found[0, -20:], expected[0, -20:])
     right = result["dense"] < 0.01 and result["8-bit"] < 0.06 and report["image_kl"] is not None
     return result | {"rotated": report["rotated"], "wrong": not right}

@@ -29,7 +29,7 @@ def test_the_search_equals_brute_force_among_the_rings_with_its_seam(bits, lengt
 
 
 @pytest.mark.parametrize(
-    ("bits", "most"), [(2, 0.078), (3, 0.0195), (4, 0.0051), (5, 0.0014), (6, 0.0004)]
+    ("bits", "most"), [(2, 0.076), (3, 0.0191), (4, 0.005), (5, 0.00135), (6, 0.00038)]
 )
 def test_the_squared_error_on_a_normal_source(bits, most):
     grid, weight = Trellis(bits, 512), mx.array(normal(256, 512))
@@ -41,7 +41,7 @@ def test_feedback_between_rings_equals_the_float64_block_solver(group_size):
     grid, weight, hessian = Trellis(3, group_size), normal(16, 384), covariance(384, 0)
     turned = grid.hessian(mx.array(hessian)[None])
     factor = factorize(turned, group_size, 0.05, grid.act_order)
-    solved = round_weight(grid.basis(mx.array(weight))[None], factor, grid, 3)
+    solved = round_weight(grid.basis(mx.array(weight))[None], factor, grid, 1)
     found = np.array(grid.basis(grid.dequantize(solved)))[0]
 
     order, ring = np.array(factor.order[0]), trellis.ring_size(group_size)
@@ -55,7 +55,7 @@ def test_feedback_between_rings_equals_the_float64_block_solver(group_size):
         own, later = slice(start, start + ring), slice(start + ring, None)
         if start % group_size == 0:
             norms = np.linalg.norm(rest[:, start : start + group_size], axis=1, keepdims=True)
-            scale = norms.astype(np.float16) / np.float64(group_size) ** 0.5
+            scale = (1.01 * norms).astype(np.float16) / np.float64(group_size) ** 0.5
         rings = mx.array((rest[:, own] / scale).T, mx.float32)
         expected[:, own] = values[np.array(trellis.search(rings, mx.array(values), 3))].T * scale
         error = rest[:, own] - expected[:, own]
@@ -64,6 +64,18 @@ def test_feedback_between_rings_equals_the_float64_block_solver(group_size):
     assert cost(grid, solved, weight, hessian) < 0.8 * cost(
         grid, grid.nearest(mx.array(weight)), weight, hessian
     )
+
+
+def test_more_trial_norms_give_less_error():
+    grid, weight, hessian = Trellis(3, 128), normal(128, 256), covariance(256, 0)
+    factor = factorize(grid.hessian(mx.array(hessian)[None]), 128, 0.05, grid.act_order)
+    one, two, four = (
+        cost(
+            grid, round_weight(grid.basis(mx.array(weight))[None], factor, grid, n), weight, hessian
+        )
+        for n in (1, 3, 7)
+    )
+    assert four < 0.98 * two and two < 0.98 * one
 
 
 def test_rows_in_runs_and_rings_in_small_batches_give_the_same_codes(monkeypatch):

@@ -1,6 +1,6 @@
 """Quantize a model in order, each layer on the output of the quantized layers before it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -39,17 +39,13 @@ class Calibrator:
         self.clean.network.load(path)
         return self.solver.gptq([path], None, [statistics])
 
-    def embeddings(self, paths: Iterable[str]) -> dict[str, Quantized]:
-        """These go before the blocks, which cancel their error."""
-        return {path: self._alone(path) for path in paths if path in self.solver.grids}
-
     def block(self, index: int) -> dict[str, Quantized]:
         """Quantize a block stage by stage and advance both streams. One past the last: the head."""
         network, stages = self.clean.network, self.clean.survey.stages[index]
         inner, grids = index < len(network.blocks), self.solver.grids
         staged = {path for stage in stages for path in stage.layers}
         others = set(network.layers_in(network.blocks[index]) if inner else []) - staged
-        solved = {path: self._alone(path) for path in sorted(others & grids.keys())}
+        solved = {path: self.alone(path) for path in sorted(others & grids.keys())}
         clean, drifted = self._keeping(stages)
         drifted = drifted.using(solved)
         narrow = inner and self.solver.dtype == mx.float16
@@ -73,6 +69,13 @@ class Calibrator:
             raise Overflow(peak)
         return solved
 
+    def alone(self, path: str) -> Quantized:
+        """A layer that is rounded without statistics."""
+        grid, layer = self.solver.grids[path], self.solver.network.layers[path]
+        if stored := self.solver.ranges.get(path):
+            return refit.nearest(layer, grid, stored)
+        return by_runs(layer, grid, grid.round_alone if self.method.gptq else None)
+
     def drift(self, index: int) -> float:
         """The typical relative error of the stream after a block, on the held-back samples."""
         return relative_error(*(s.hidden(index, HELD_BACK) for s in (self.drifted, self.clean)))
@@ -90,15 +93,9 @@ class Calibrator:
         # The papers scale only the layers that follow a norm, unless scales can be stored.
         scalable = solver.format.stores_scales or (fold and fold.offset is not None)
         if not scalable or routed:
-            return {path: self._alone(path) for path in paths}
+            return {path: self.alone(path) for path in paths}
         stream = getattr(observer, self.method.streams[0])
         return solver.search(paths, fold, *observer.inputs(stream, stage))
-
-    def _alone(self, path: str) -> Quantized:
-        grid, layer = self.solver.grids[path], self.solver.network.layers[path]
-        if stored := self.solver.ranges.get(path):
-            return refit.nearest(layer, grid, stored)
-        return by_runs(layer, grid, grid.round_alone if self.method.gptq else None)
 
     def _final_states(self, open_network: Callable[[], Network]) -> Statistics:
         """The Hessian of the head's clean inputs. One pass, or 8 tokens a channel, is plenty."""
@@ -108,7 +105,9 @@ class Calibrator:
         if texts:
             tokens = mx.concatenate(texts[: (len(texts) + 1) // 2])
             x = open_network().forward(batches(tokens, min(PASS_TOKENS, 8 * x.size))[0])
-        return Statistics(symmetric(self.solver.ranks.sum(gram(x.flatten(0, -2))))[None])
+        counts = mx.array([x.size / x.shape[-1], sum(tokens.size for tokens in texts)])
+        hessian, (seen, total) = self.solver.ranks.sum([gram(x.flatten(0, -2)), counts])
+        return Statistics(symmetric(hessian)[None], share=seen / total)
 
     def _keeping(self, stages: list[Stage]) -> tuple[Stream, Stream]:
         """Both streams, keeping what enters and leaves a branch's last layer to compute it once."""

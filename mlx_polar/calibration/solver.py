@@ -98,11 +98,10 @@ class Solver:
     def _pose(self, paths: list[str], fold: Fold | None, stats: Statistics) -> _Problem:
         layers, hessian, experts = self.network.layers, stats.hessian, stats.experts
         routed, n = layers[paths[0]].is_routed, hessian.shape[-1]
+        # The channels for each token.
         load = n / (self.distinct_tokens * stats.share) + mx.zeros((len(hessian), 1))
-        # `load` is the channels for each token. A head that goes before the blocks sees fewer
-        # tokens, and if tied it is an input too, whose Hessian is I.
-        early = paths[0] == self.network.head and stats.input_drift is None
-        damping = 0.02 + 0.1 * load + 0.3 * early
+        # A tied head is an input too, whose Hessian is I.
+        damping = 0.02 + 0.1 * load + 0.1 * layers[paths[0]].is_embedding
         factor = cancellation.input_factor(stats, load)
         term = cancellation.stream_term(stats, layers[paths[0]], load)
         if routed and self.format.stores_scales:
@@ -112,7 +111,9 @@ class Solver:
         else:
             readers = [*paths, *(fold.sharers if fold else ())]
             weights = (x for p in readers for x in _runs_of(layers[p], experts if routed else None))
-            choose = functools.partial(scales.balanced, hessian, weights, 0.04 + 0.5 * load)
+            # A trellis has no feedback within a ring, so the stream's loud channels need more.
+            power = 3 / 16 if self.format.stores_scales and term is None else 1 / 8
+            choose = functools.partial(scales.balanced, hessian, weights, 0.04 + 0.5 * load, power)
             s = self._scales(paths[0], fold, choose)
         if s is not None:
             # Random signs make the grid's Hadamard transform a randomized one.

@@ -46,16 +46,20 @@ def load_stock(folder: Path) -> nn.Module:
     return adapt(load_model(folder, lazy=True))
 
 
+def architecture(config: dict) -> tuple[Any, Any]:
+    """mlx-vlm's package for a config, and the settings that its `Model` takes."""
+    package, _ = utils.get_model_and_args(config)
+    parts = ["text", "vision", "perceiver", "projector", "audio"]
+    settings = package.ModelConfig.from_dict(config)
+    return package, utils.update_module_configs(settings, package, config, parts)
+
+
 def load_translated(folder: Path, config: dict, weights: Tensors) -> nn.Module:
     """The steps of mlx-vlm's `load_model`, on a config and tensors that were read for it."""
     config = {"text_config": config.get("llm_config", {}), "audio_config": {}} | copy.deepcopy(
         config
     )
-    package, _ = utils.get_model_and_args(config)
-    parts = ["text", "vision", "perceiver", "projector", "audio"]
-    settings = utils.update_module_configs(
-        package.ModelConfig.from_dict(config), package, config, parts
-    )
+    package, settings = architecture(config)
     model = package.Model(settings)
 
     def sanitize(weights: Tensors) -> Tensors:

@@ -77,9 +77,11 @@ class Calibration:
             calibrator = self._calibrator(rotation := rotation.then(fitted))
         network = calibrator.clean.network
         paths = [path for path in network.outer_layers if path not in survey.last]
-        for path in (p for p in paths if p not in solved or network.layers[p].is_embedding):
-            network.load(path)
-        solved |= calibrator.embeddings(path for path in paths if path not in solved)
+        for path in paths:
+            if path not in solved or network.layers[path].is_embedding:
+                network.load(path)
+            if path not in solved and path in self.plan.grids:
+                solved[path] = calibrator.alone(path)
         calibrator.clean.enter()
         calibrator.drifted.using(solved).enter()
         job.store(0, network, paths, solved)

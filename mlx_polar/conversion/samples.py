@@ -1,5 +1,6 @@
 """The calibration data: the user's text, or the model's own."""
 
+import functools
 import hashlib
 import zlib
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ class Samples:
     prompts: Sequence[Prompt] = ()
     held_back_prompts: Sequence[Prompt] = ()
 
-    @property
+    @functools.cached_property
     def distinct(self) -> int:
         """The calibration tokens that do not repeat another together with the three before it."""
         windows = np.lib.stride_tricks.sliding_window_view(np.array(self.calibration).ravel(), 4)

@@ -50,9 +50,10 @@ def _work(network: Network, inner: list[Layer], writer: Sampler, options: Option
         return total + tokens * (2 * forward + hessians) + work(products, 300 * network.size)
     total += (tokens + length) * (2.5 * forward + hessians) + 2 * factorized
     total += min(tokens / 2, PASS_TOKENS, 8 * head.shape[-1]) * forward
+    usual, thorough = (5000, 10_000) if options.format == "polar" else (100, 400)
     total += work(  # The rounding.
         2 * sum(x.size * x.shape[-1] for x in layers),
-        (400 if options.thorough else 100) * network.size,
+        (thorough if options.thorough else usual) * network.size,
         5 * sum(x.shape[-1] for x in layers),
     )
     if options.measured:

@@ -15,7 +15,7 @@ from .. import __version__, machine
 from ..errors import PolarError
 from . import parity_cases, parity_speed
 
-FILE_VERSION = 1
+FILE_VERSION = 2
 
 
 def parity(*, save: str | Path | None = None, compare: str | Path | None = None) -> dict:

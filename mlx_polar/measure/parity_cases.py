@@ -19,7 +19,7 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..conversion.convert import convert
 from ..model.scoring import score
 from ..progress import log
-from ..quant import hadamard, lloyd_max
+from ..quant import hadamard, lloyd_max, trellis
 from ..quant.gptq import factorize, round_weight
 from ..quant.grids.affine import Affine
 from ..quant.grids.lloyd_max import LloydMax
@@ -29,11 +29,12 @@ TOLERANCES = {
     "rotation": 1e-5,
     "affine grid": 1e-3,
     "polar grid": 1e-3,
+    "trellis": 1e-3,
     "ridge": 1e-3,
     "solver": 0.02,
     "conversion": 0.15,
 }
-_SIZE, _TOP, _DAMPING = 64, 15, 0.05
+_SIZE, _TOP, _DAMPING, _TRELLIS_BITS = 64, 15, 0.05, 3
 _CONFIG = {
     "model_type": "llama",
     "hidden_size": 64,
@@ -52,10 +53,12 @@ def run(folder: Path) -> dict[str, np.ndarray]:
     affine, polar = Affine(4, _SIZE, mx.float32), LloydMax(4, _SIZE)
     solved = round_weight(weight[None], factorize(hessian[None], _SIZE, _DAMPING), affine, 1)
     error = affine.dequantize(solved)[0] - weight
+    values = trellis.codebook(_TRELLIS_BITS)
     results = {
         "rotation": hadamard.rotate(weight, _SIZE)[:8],
         "affine grid": (affine.dequantize(affine.nearest(weight)) - weight).square().sum(-1),
         "polar grid": (polar.dequantize(polar.nearest(weight)) - weight).square().sum(-1),
+        "trellis": (values[trellis.search(weight, values, _TRELLIS_BITS)] - weight).square().sum(0),
         "ridge": ridge(weight[:8], hessian, _DAMPING),
         "solver": (error @ hessian * error).sum(-1),
         "conversion": mx.array([_conversion(folder)]),
@@ -79,6 +82,7 @@ def exact(folder: Path) -> dict[str, np.ndarray]:
         "rotation": turned.reshape(weight.shape)[:8],
         "affine grid": ((_stock_rounding(groups) - groups) ** 2).sum((1, 2)),
         "polar grid": (errors**2).sum((1, 2)),
+        "trellis": _ring_errors(weight),
         "ridge": weight[:8] @ np.linalg.inv(damped),
         "solver": (error @ hessian * error).sum(-1),
         "conversion": np.array([_stock_kl(folder)]),
@@ -107,6 +111,30 @@ def _range(group: np.ndarray, costs: np.ndarray) -> tuple[np.ndarray, np.ndarray
     z = (group - low[..., None]) / step[..., None]
     best = ((z - np.clip(np.round(z), 0, _TOP)) ** 2 @ costs * step**2).argmin(0)
     return low[best, range(len(group))], step[best, range(len(group))]
+
+
+def _ring_errors(rings: np.ndarray) -> np.ndarray:
+    """Each column's least squared error, by Viterbi's algorithm with every survivor's seam."""
+    values = np.array(trellis.codebook(_TRELLIS_BITS), np.float64)
+    states, each, half = values.size >> _TRELLIS_BITS, np.arange(rings.shape[1]), len(rings) // 2
+    leaves = np.arange(values.size).reshape(states, -1) % states
+
+    def step(costs: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        totals = costs[leaves] + (x - values.reshape(states, -1, 1)) ** 2
+        return totals.min(1), np.take_along_axis(leaves, totals.argmin(1), 1)
+
+    costs = np.zeros((states, len(each)))
+    for x in rings[half:]:
+        costs, _ = step(costs, x)
+    seams = np.indices(costs.shape)[0]
+    for x in rings[:half]:
+        costs, before = step(costs, x)
+        seams = seams[before, each]
+    seam = seams[costs.argmin(0), each]
+    costs = np.where(np.arange(states)[:, None] == seam, 0, np.inf)
+    for x in rings:
+        costs, _ = step(costs, x)
+    return costs[seam, each]
 
 
 def _stock_rounding(groups: np.ndarray) -> np.ndarray:

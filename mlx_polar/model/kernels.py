@@ -25,7 +25,7 @@ def _slow_exp() -> bool:
 
 def _series(x: mx.array) -> mx.array:
     """exp(x) for x ≤ 0 as exp(x/64)^64: products and sums only. Relative error under 1e-5."""
-    y = mx.maximum(x, -40.0) / 64
+    y = mx.where(x < -40, -40.0, x) / 64
     power = 1 + y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * (1 / 120 + y / 720)))))
     for _ in range(6):
         power = power * power

@@ -259,12 +259,12 @@ class Network:
         return [path] if path in self.layers else self.layers_in(path)
 
 
-def sketch(model: nn.Module, name: str, length: int = 1) -> mx.array:
+def sketch(model: nn.Module, name: str, length: int = 1, cache: list | None = None) -> mx.array:
     """The graph of a pass. MLX is lazy: this checks shapes, and computes nothing."""
     try:
         # Some of mlx-vlm's models evaluate as they go, which would read every weight.
         with replaced((mx, call, lambda *arrays: None) for call in ("eval", "async_eval")):
-            return model(mx.zeros((1, length), mx.int32), cache=make_prompt_cache(model))
+            return model(mx.zeros((1, length), mx.int32), cache=cache or make_prompt_cache(model))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise PolarError(f"mlx-lm cannot run this {name} model: {error}.") from error
 

@@ -16,8 +16,7 @@ _PROMPT_STEP = 2048
 
 def cache_bytes(model: nn.Module, tokens: int) -> int:
     """The size of the model's cache after `tokens` tokens."""
-    cache = make_prompt_cache(model)
-    model(mx.array([[0]]), cache=cache)
+    sketch(model, type(model).__module__, cache=(cache := make_prompt_cache(model)))
     total = 0
     for part in (part for layer in cache for part in getattr(layer, "caches", [layer])):
         size = nbytes(part.state)

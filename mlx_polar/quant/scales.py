@@ -13,9 +13,9 @@ Pool = Callable[[mx.array], mx.array]
 
 
 def balanced(
-    hessian: mx.array, weights: Iterable[mx.array], damping: mx.array, pool: Pool
+    hessian: mx.array, weights: Iterable[mx.array], damping: mx.array, power: float, pool: Pool
 ) -> mx.array:
-    """s = d^(1/8) / c^(1/4), (batch, n): d is the damped diag H, and c each column's mean square.
+    """s = d^power / c^(power + 1/8), (batch, n), for the damped diag H and columns' mean squares.
 
     With error feedback a loud input needs less protection than AWQ's d^(1/4) gives it. `weights`
     are runs of rows (batch, rows, n).
@@ -27,7 +27,7 @@ def balanced(
         rows += weight.shape[1]
         mx.eval(total)
     inputs = mx.diagonal(hessian, 0, 1, 2) / mean_diagonal(hessian)[:, 0] + damping
-    return _centred(pool(inputs) ** (1 / 8) / pool(total / rows + 0.01) ** (1 / 4))
+    return _centred(pool(inputs) ** power / pool(total / rows + 0.01) ** (power + 1 / 8))
 
 
 def searched(

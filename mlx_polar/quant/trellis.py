@@ -16,10 +16,10 @@ WINDOW = 10
 BITS = (2, 3, 4, 5, 6)
 CODEBOOKS = Path(__file__).with_name("trellis_codebooks.safetensors")
 """benchmarks/train_codebooks.py writes it."""
-_REACH = 16
-"""The state at a ring's seam is settled by this many weights on each side of it."""
-_EDGES = {mx.cpu: 2**18, mx.gpu: 2**22}
-"""Edges in one step: on a CPU they stay in its cache."""
+_EDGES = {mx.cpu: 2**21, mx.gpu: 2**23}
+"""Edges in one step. On a CPU they stay in its cache; on a GPU a pass holds up to 0.5 GB."""
+_FUSED = 4
+"""Edges that one kernel compares, so that their costs never reach memory."""
 
 
 @functools.cache
@@ -49,43 +49,66 @@ def windows(codes: mx.array, bits: int, ring: int, window: int) -> mx.array:
 def search(x: mx.array, values: mx.array, bits: int) -> mx.array:
     """The windows (ring, count) of the rings nearest to the columns of x, by Viterbi's algorithm.
 
-    A ring must end in the state that it starts from. A short free run across the seam finds that
-    state, and then both ends are fixed to it.
+    A ring must end in the state that it starts from. A free run over the ring turned by half finds
+    that state, and then both ends are fixed to it.
     """
-    states, reach, parts = values.size >> bits, min(_REACH, len(x) // 2), []
+    states, half, parts = values.size >> bits, len(x) // 2, []
     for own in runs((x.shape[1], values.size), _EDGES[mx.default_device().type]):
-        part = mx.contiguous(x[:, own])
-        across = mx.concatenate([part[-reach:], part[:reach]])
-        costs = _forward(across, mx.zeros((states, part.shape[1])), values)
-        seam = _back(across[reach:], costs[reach:-1], costs[-1].argmin(0), values)[0] % states
+        count = own.stop - own.start
+        steps, edges = mx.split(mx.contiguous(x[:, own]), len(x)), _edges(values, states, count)
+        costs = _forward(steps[-half:] + steps[:half], mx.zeros((states, count)), edges)
+        seam = _back(steps[:half], costs[half:-1], costs[-1].argmin(0), values)[0] % states
         start = mx.where(mx.arange(states)[:, None] == seam, 0.0, 1e30)
-        parts.append(_back(part, _forward(part, start, values)[:-1], seam, values))
+        costs = _forward(steps[:-1], start, edges)
+        parts.append(mx.stack(_back(steps, costs, seam, values)))
         mx.async_eval(parts[-1])
     return mx.concatenate(parts, 1)
 
 
-def _forward(x: mx.array, start: mx.array, values: mx.array) -> list[mx.array]:
+def _edges(values: mx.array, states: int, count: int) -> list[mx.array]:
+    """The values (branch, states / 4, count) of the edges whose windows end in 0, 1, 2 and 3."""
+    ends = values.reshape(-1, states // _FUSED, _FUSED, 1).transpose(2, 0, 1, 3)
+    edges = [mx.broadcast_to(end, (*end.shape[:2], count)) for end in ends]
+    # The CPU backend vectorizes only over contiguous inputs.
+    return [*map(mx.contiguous, edges)] if mx.default_device().type == mx.cpu else edges
+
+
+def _forward(steps: list[mx.array], start: mx.array, edges: list[mx.array]) -> list[mx.array]:
     """The least cost (states, count) of reaching each state, before each step and at the end."""
-    states, costs = len(start), [start]
-    edges = values.reshape(-1, states, 1)
-    for step in mx.split(x, len(x)):
-        costs.append(_extend(costs[-1], step, edges).reshape(states, -1, x.shape[1]).min(1))
+    costs = [start]
+    for x in steps:
+        costs.append(_extend(costs[-1], x, edges))
     return costs
 
 
-def _back(x: mx.array, costs: list[mx.array], state: mx.array, values: mx.array) -> mx.array:
+@mx.compile
+def _extend(costs: mx.array, x: mx.array, edges: list[mx.array]) -> mx.array:
+    states, count = costs.shape
+    ends = mx.split(costs.reshape(-1, _FUSED * count), _FUSED, 1)
+    totals = (end + (x - value).square() for end, value in zip(ends, edges, strict=True))
+    # `mx.minimum` checks for NaN, which is slower.
+    least = functools.reduce(lambda a, b: mx.where(a < b, a, b), totals)
+    return least.reshape(states, -1, count).min(1)
+
+
+def _back(
+    steps: list[mx.array], costs: list[mx.array], state: mx.array, values: mx.array
+) -> list[mx.array]:
     """The windows of the best path that ends in `state`. Only its own edges are compared."""
     states, path = len(costs[0]), []
-    branches = mx.arange(values.size // states, dtype=mx.uint32)[:, None]
-    for step, before in zip(mx.split(x, len(x))[::-1], costs[::-1], strict=True):
-        first = state * len(branches)
-        edges = first + branches
-        total = _extend(mx.take_along_axis(before, edges & (states - 1), 0), step, values[edges])
-        path.append(first + total.argmin(0))
-        state = path[-1] & (states - 1)
-    return mx.stack(path[::-1])
+    branches = mx.arange(values.size // states, dtype=mx.uint32)
+    for x, before in zip(steps[::-1], costs[::-1], strict=True):
+        window, state = _retrace(before, x, state, values.reshape(states, -1), branches)
+        path.append(window)
+    return path[::-1]
 
 
-@functools.partial(mx.compile, shapeless=True)
-def _extend(costs: mx.array, x: mx.array, values: mx.array) -> mx.array:
-    return costs + (x - values).square()
+@mx.compile
+def _retrace(
+    costs: mx.array, x: mx.array, state: mx.array, values: mx.array, branches: mx.array
+) -> tuple[mx.array, mx.array]:
+    """The best edge into each ring's `state`, and the state that it leaves."""
+    first, mask = state * len(branches), len(costs) - 1
+    before = mx.take_along_axis(costs.T, (first[:, None] + branches) & mask, 1)
+    window = first + (before + (x.T - values[state]).square()).argmin(1)
+    return window, window & mask

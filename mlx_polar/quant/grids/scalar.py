@@ -71,8 +71,7 @@ class ScalarGrid(abc.ABC):
         leaf, z = _leaf(self), _units(tile, candidates)
         errors = sweep(lambda part, own: leaf(part, lower[:, own, own]), _LEAF, z, lower)
         best, (scale, offset) = _pick(errors.square(), costs, candidates)
-        errors = mx.unflatten(errors, 2, candidates[0].shape[1:])
-        errors = mx.take_along_axis(errors, best[:, None], 2)[:, :, 0]
+        errors = of_best(errors, best)
         return errors * scale, self.code((tile - offset) / scale - lower @ errors), scale, offset
 
     def _fit(self, tile: mx.array, costs: mx.array, candidates: Candidates) -> Candidates:
@@ -85,13 +84,23 @@ def _units(tile: mx.array, candidates: Candidates) -> mx.array:
     return ((tile[:, :, None] - offset[:, None]) / scale[:, None]).flatten(2)
 
 
+def cheapest(squares: mx.array, costs: mx.array, scale: mx.array) -> mx.array:
+    """Each row's best candidate (batch, 1, row), from squared errors laid out as by `_units`."""
+    scores = (costs[:, None] @ squares).reshape(scale.shape) * scale.square()
+    return scores.argmin(1, keepdims=True)
+
+
+def of_best(x: mx.array, best: mx.array) -> mx.array:
+    """The best candidate's part of what is laid out as by `_units`: (batch, column, row)."""
+    return mx.take_along_axis(mx.unflatten(x, 2, (-1, best.shape[2])), best[:, None], 2)[:, :, 0]
+
+
 def _pick(
     squares: mx.array, costs: mx.array, candidates: Candidates
 ) -> tuple[mx.array, Candidates]:
-    """Each row's cheapest candidate and its number, from squared errors laid out as by `_units`."""
+    """Each row's cheapest candidate, after its number."""
     scale, offset = candidates
-    scores = (costs[:, None] @ squares).reshape(scale.shape) * scale.square()
-    best = scores.argmin(1, keepdims=True)
+    best = cheapest(squares, costs, scale)
     return best, (mx.take_along_axis(scale, best, 1), mx.take_along_axis(offset, best, 1))
 
 
