@@ -1,6 +1,6 @@
 """A weight quantizer for mlx-lm models."""
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 from . import blas  # noqa: F401  (must run before MLX is imported)
 from .errors import PolarError

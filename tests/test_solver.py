@@ -205,15 +205,18 @@ def test_the_cpu_swiglu_and_its_gradient_equal_mlx():
 def test_the_tilt_is_the_weighted_ridge_regression_of_the_heads_error():
     random = np.random.default_rng(0)
     head, gain, counts = normal(200, 32), np.exp(normal(32, seed=1) / 4), random.poisson(2, 200)
-    rounded = head + 0.1 * normal(200, 32, seed=2)
+    rounded = 1.05 * head + 0.1 * normal(200, 32, seed=2)
     share = (counts / counts.sum() + 0.3 / 200)[:, None] / 1.3
     error, rows = (x * gain - (x * gain * share).sum(0) for x in (head - rounded, rounded))
     gram = (rows * share).T @ rows
     expected = (error * share).T @ rows @ np.linalg.inv(gram + 0.1 * gram.trace() / 32 * np.eye(32))
+    expected = (expected + np.eye(32)) / (1 + expected.diagonal().mean()) - np.eye(32)
 
     weight = SimpleNamespace(shape=head.shape, read=mx.array(head).__getitem__)
     floats = (mx.array(x, mx.float32) for x in (gain, counts))
     tilt = Tilt.fit(weight, mx.array(rounded).__getitem__, *floats)
     found = np.array(tilt.stream(mx.eye(32))) - np.eye(32)
     assert np.linalg.norm(found - expected) < 0.12 * np.linalg.norm(expected)  # It is in 4 bits.
+    stream = mx.array(normal(64, 32, seed=3))
+    assert abs(mx.linalg.norm(tilt.stream(stream)) / mx.linalg.norm(stream) - 1) < 0.01
     np.testing.assert_allclose(tilt.back(tilt.stream(mx.eye(32))), np.eye(32), atol=1e-5)

@@ -82,7 +82,9 @@ class Tilt:
             mx.eval(gram, mean)
         # What all logits have in common makes no difference.
         cross, gram = mx.split(gram - mx.outer(mean, mean[n:]), 2)
-        return cls(*mx.quantize(ridge(cross, gram, 0.1), 32, 4))
+        matrix = mx.eye(n) + ridge(cross, gram, 0.1)
+        # The norms would undo a change of size, and the layers behind them would not know.
+        return cls(*mx.quantize(matrix / mx.diag(matrix).mean() - mx.eye(n), 32, 4))
 
     def stream(self, h: mx.array) -> mx.array:
         return h @ self._matrices[0]

@@ -15,7 +15,7 @@ Pool = Callable[[mx.array], mx.array]
 def balanced(
     hessian: mx.array, weights: Iterable[mx.array], damping: mx.array, power: float, pool: Pool
 ) -> mx.array:
-    """s = d^power / c^(power + 1/8), (batch, n), for the damped diag H and columns' mean squares.
+    """s = d^power / c^(power + 1/8), (batch, n): d is the damped diag H, and c columns' squares.
 
     With error feedback a loud input needs less protection than AWQ's d^(1/4) gives it. `weights`
     are runs of rows (batch, rows, n).
