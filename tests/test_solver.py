@@ -210,7 +210,8 @@ def test_the_tilt_is_the_weighted_ridge_regression_of_the_heads_error():
     error, rows = (x * gain - (x * gain * share).sum(0) for x in (head - rounded, rounded))
     gram = (rows * share).T @ rows
     expected = (error * share).T @ rows @ np.linalg.inv(gram + 0.1 * gram.trace() / 32 * np.eye(32))
-    expected = (expected + np.eye(32)) / (1 + expected.diagonal().mean()) - np.eye(32)
+    expected += np.eye(32)
+    expected = expected * 32**0.5 / np.linalg.norm(expected) - np.eye(32)
 
     weight = SimpleNamespace(shape=head.shape, read=mx.array(head).__getitem__)
     floats = (mx.array(x, mx.float32) for x in (gain, counts))

@@ -107,7 +107,8 @@ class Calibrator:
             x = open_network().forward(batches(tokens, min(PASS_TOKENS, 8 * x.size))[0])
         counts = mx.array([x.size / x.shape[-1], sum(tokens.size for tokens in texts)])
         hessian, (seen, total) = self.solver.ranks.sum([gram(x.flatten(0, -2)), counts])
-        return Statistics(symmetric(hessian)[None], share=seen / total)
+        # The tilt will change these inputs, and a tied head is an input too, whose Hessian is I.
+        return Statistics(symmetric(hessian)[None], share=seen / total, damping=0.1)
 
     def _keeping(self, stages: list[Stage]) -> tuple[Stream, Stream]:
         """Both streams, keeping what enters and leaves a branch's last layer to compute it once."""

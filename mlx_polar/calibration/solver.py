@@ -100,8 +100,7 @@ class Solver:
         routed, n = layers[paths[0]].is_routed, hessian.shape[-1]
         # The channels for each token.
         load = n / (self.distinct_tokens * stats.share) + mx.zeros((len(hessian), 1))
-        # A tied head is an input too, whose Hessian is I.
-        damping = 0.02 + 0.1 * load + 0.1 * layers[paths[0]].is_embedding
+        damping = 0.02 + 0.1 * load + stats.damping
         factor = cancellation.input_factor(stats, load)
         term = cancellation.stream_term(stats, layers[paths[0]], load)
         if routed and self.format.stores_scales:

@@ -37,6 +37,8 @@ class Statistics:
     """(1, n, n), in place of `hessian` for an `input_drift` that all experts share."""
     share: mx.array | float = 1.0
     """(batch, 1): how much of the calibration tokens each Hessian rests on."""
+    damping: float = 0.0
+    """Is added to the solver's own."""
     experts: slice = field(default_factory=lambda: slice(0, 1))
     held_back: Sequence[Tensors] = ()
     """For each fit, rows to validate it on, under their sums' names: x̂ is "hessian"."""

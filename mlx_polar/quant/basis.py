@@ -84,7 +84,8 @@ class Tilt:
         cross, gram = mx.split(gram - mx.outer(mean, mean[n:]), 2)
         matrix = mx.eye(n) + ridge(cross, gram, 0.1)
         # The norms would undo a change of size, and the layers behind them would not know.
-        return cls(*mx.quantize(matrix / mx.diag(matrix).mean() - mx.eye(n), 32, 4))
+        size = (matrix.square().sum() / n).sqrt()
+        return cls(*mx.quantize(matrix / size - mx.eye(n), 32, 4))
 
     def stream(self, h: mx.array) -> mx.array:
         return h @ self._matrices[0]
