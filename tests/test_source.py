@@ -1,6 +1,7 @@
 """Finding and checking checkpoints. The hub is always a mock."""
 
 import json
+import resource
 import struct
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -12,6 +13,7 @@ import tiny_models
 from huggingface_hub import errors as hub
 from huggingface_hub.utils import filter_repo_objects
 from polar_fixtures import edit_config, error
+from support import QUICK
 
 import mlx_polar
 from mlx_polar import PolarError
@@ -185,6 +187,22 @@ def test_a_damaged_shard_is_named(folder, damage, message):
     shard = folder / "model.safetensors"
     shard.write_bytes(damage(shard.read_bytes()))
     refused(f"model.safetensors is {message}", source.tensors, folder)
+
+
+def test_many_shards_convert_and_too_many_are_refused(llama, tmp_path):
+    weights, many = mx.load(llama / "model.safetensors"), tmp_path / "many"
+    llama.copy(many).joinpath("model.safetensors").unlink()
+    (many / "model.safetensors.index.json").unlink(missing_ok=True)
+    for number, (name, weight) in enumerate(weights.items()):
+        mx.save_safetensors(many / f"model-{number}.safetensors", {name: weight})
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3 * len(weights), most))
+    assert mlx_polar.convert(many, tmp_path / "out", **QUICK)["kl"] < 0.2
+
+    for number in range(len(weights), 513):
+        (many / f"model-{number}.safetensors").touch()
+    with pytest.raises(PolarError, match="513 shards"):
+        mlx_polar.convert(many, tmp_path / "refused")
 
 
 def test_a_missing_shard_is_named_but_a_stale_index_is_ignored(folder):

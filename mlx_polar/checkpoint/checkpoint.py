@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import resource
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,6 +19,9 @@ from ..model.network import Network
 from ..model.vision import towers
 from . import download, loader, source, vision
 from .adapter import Adapter
+
+MAX_SHARDS = 512
+"""A lazy model keeps all its shards open, and a job holds about five such models at once."""
 
 
 class Checkpoint:
@@ -37,6 +41,13 @@ class Checkpoint:
         self.name, self.trust_remote_code, self.adapter = str(name), trust_remote_code, adapter
         self.format = formats.stored_in(config := source.preview(name, revision, trust_remote_code))
         self.folder = download.locate(name, revision)
+        if (count := len(source.shards(self.folder))) > MAX_SHARDS:
+            raise PolarError(
+                f"{name} has {count:,} shards, and the limit is {MAX_SHARDS}. Save it in fewer."
+            )
+        # Importing mlx-lm sets the limit on open files to 2,048, which may be doubled.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8 * MAX_SHARDS), most))
         self._translated = not (as_shipped and self.format.stock)
         self.has_tower = vision.has_tower(config, [*source.tensors(self.folder)])
         self.towers = not source.has_text_model(config) or (towers and self.has_tower)

@@ -11,6 +11,7 @@ from ..calibration.sequential import KEPT_BYTES
 from ..calibration.streams import BATCH_TOKENS
 from ..checkpoint.workspace import check_disk, work_root
 from ..errors import PolarError
+from ..formats.format import Format
 from ..machine import memory_limit
 from ..model.layers import Layer
 from ..model.network import Network
@@ -33,7 +34,7 @@ class Forecast:
 
 
 def forecast(
-    network: Network, nbytes: float, writer: Sampler, options: Options, size: float
+    network: Network, nbytes: float, writer: Sampler, options: Options, format: Format, size: float
 ) -> Forecast:
     """`nbytes` is the source's size, and `size` the output's."""
     stored, written = nbytes / network.size, size / network.size  # Bytes a weight.
@@ -67,7 +68,7 @@ def forecast(
     if options.measured:
         sides = sum(4 * x.shape[-2] ** 2 for x in inner if x.shape[-2] <= TWO_SIDED_ROWS)
         disk += sides + min(SENSITIVITY_BYTES, 2 * tokens * width * len(blocks))
-    return Forecast(memory, disk, timing.seconds(network, inner, writer, options))
+    return Forecast(memory, disk, timing.seconds(network, inner, writer, options, format))
 
 
 def _matrix(layer: Layer) -> int:

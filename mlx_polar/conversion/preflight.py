@@ -56,7 +56,9 @@ def start(model: str | Path, mlx_path: str | Path, options: Options) -> Iterator
             fixed = towers.tower_grids(checkpoint, probe, format, dtype)
         choices = Choices(checkpoint.meta, options, format, dtype, fixed)
         size, writer = choices.expected_bytes(), sampler.choose(checkpoint)
-        predicted = forecast.forecast(checkpoint.meta, checkpoint.nbytes, writer, options, size)
+        predicted = forecast.forecast(
+            checkpoint.meta, checkpoint.nbytes, writer, options, format, size
+        )
         forecast.check(predicted, options, out)
         # Work is taken up again only if everything that decides its result is the same.
         sampled = [checkpoint.identity, ranks.size, ranks.rank, given.digest]

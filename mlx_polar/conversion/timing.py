@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..calibration.sampler import Sampler
+from ..formats.format import Format
 from ..model.layers import Layer
 from ..model.network import PASS_TOKENS, Network
 from ..model.sizes import cache_bytes
@@ -18,12 +19,17 @@ from .bits import SENSITIVITY_TOKENS
 from .samples import held_back_count
 
 
-def seconds(network: Network, inner: list[Layer], writer: Sampler, options: Options) -> float:
+def seconds(
+    network: Network, inner: list[Layer], writer: Sampler, options: Options, format: Format
+) -> float:
     """`inner` are the blocks' layers."""
-    return 5 + float(_work(network, inner, writer, options) @ rates(str(mx.default_device())))
+    work = _work(network, inner, writer, options, format)
+    return 5 + float(work @ rates(str(mx.default_device())))
 
 
-def _work(network: Network, inner: list[Layer], writer: Sampler, options: Options) -> np.ndarray:
+def _work(
+    network: Network, inner: list[Layer], writer: Sampler, options: Options, format: Format
+) -> np.ndarray:
     """Its multiplications, values swept, launches and n³ factorized.
 
     The factors on the last three are fitted to real conversions on a CPU.
@@ -50,10 +56,9 @@ def _work(network: Network, inner: list[Layer], writer: Sampler, options: Option
         return total + tokens * (2 * forward + hessians) + work(products, 300 * network.size)
     total += (tokens + length) * (2.5 * forward + hessians) + 2 * factorized
     total += min(tokens / 2, PASS_TOKENS, 8 * head.shape[-1]) * forward
-    usual, thorough = (5000, 10_000) if options.format == "polar" else (100, 400)
     total += work(  # The rounding.
         2 * sum(x.size * x.shape[-1] for x in layers),
-        (thorough if options.thorough else usual) * network.size,
+        format.rounding_passes[options.thorough] * network.size,
         5 * sum(x.shape[-1] for x in layers),
     )
     if options.measured:

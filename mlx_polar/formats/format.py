@@ -25,6 +25,8 @@ class Format:
     """The file through which stock mlx-lm loads it, if it needs one."""
     own_floats: tuple[str, ...] = ()
     """The endings of the tensors whose dtype is the format's, not the model's."""
+    rounding_passes = (100, 400)
+    """For the forecast: GPTQ's time, in passes over the weights, at normal and at high effort."""
 
     def check(self, options: Options) -> Options:
         """Refuse options that do not suit it, and give those to convert with."""

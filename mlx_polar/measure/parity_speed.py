@@ -6,6 +6,7 @@ from mlx_lm.models import qwen3_5
 
 from ..calibration import sampler
 from ..conversion.forecast import Forecast, forecast
+from ..formats import FORMATS
 from ..formats.polar.layers import PolarLinear
 from ..formats.polar.loading import decoding_seconds
 from ..model.network import Network
@@ -58,4 +59,6 @@ def nine_b() -> Forecast:
     network = Network(qwen3_5.Model(qwen3_5.ModelArgs.from_dict(dict(NINE_B))))
     options = Options().suited_to(network.channels)
     writer = sampler.fitting(network.size, 2 * network.size)
-    return forecast(network, 2 * network.size, writer, options, 4.5 / 8 * network.size)
+    return forecast(
+        network, 2 * network.size, writer, options, FORMATS["affine"], 4.5 / 8 * network.size
+    )

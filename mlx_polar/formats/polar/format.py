@@ -25,6 +25,7 @@ _WIDEST_BLOCK = 768
 class PolarFormat(Format):
     name, stores_scales = "polar", True
     model_file, own_floats = specification.MODEL_FILE_NAME, (".norms", ".channel_scales")
+    rounding_passes = (5000, 10_000)
     verify = staticmethod(specification.verify)
     install, accept = staticmethod(loading.install), staticmethod(loading.accept)
     prepare, mode = staticmethod(loading.prepare), staticmethod(loading.mode)
