@@ -30,7 +30,7 @@ RECIPES = {
     "polar-high-4.28": (
         "ours",
         "mlx-polar, Polar format",
-        "--format polar --target-bpw 4.28 --effort high --num-samples 16",
+        "--format polar --target-bpw 4.28 --effort high",
     ),
     **{
         f"polar-{bpw}": (
