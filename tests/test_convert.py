@@ -115,7 +115,10 @@ def test_the_sources_files_are_copied_and_nothing_else_is(source, tmp_path):
     assert mlx_lm.load(str(tmp_path / "out"))[1].eos_token_ids == {257, 10}
 
 
-def test_trusted_code_is_copied_with_its_imports_and_home_paths_are_not(source, tmp_path):
+def test_trusted_code_is_copied_with_its_imports_and_home_paths_are_not(
+    source, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
     (source / "own.py").write_text(
         "from mlx_lm.models.llama import *\nif 0:\n    from .part import x"
     )

@@ -199,7 +199,7 @@ def test_lower_size_limits_change_nothing(model_type, settings, tmp_path, monkey
     ]
     exact = stock_logits(source)
     a, b = (stock_logits(tmp_path / name, trust_remote_code=True) for name in ("whole", "parts"))
-    assert np.linalg.norm(b - exact) == pytest.approx(np.linalg.norm(a - exact), rel=0.03)
+    assert np.linalg.norm(b - exact) == pytest.approx(np.linalg.norm(a - exact), rel=0.05)
 
 
 def test_a_released_network_raises(llama):

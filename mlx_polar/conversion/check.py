@@ -22,7 +22,7 @@ from .samples import Samples
 FIGURES = ("kl", "kl_error", "rtn_kl", "rtn_kl_error", "top1", "tokens")
 IMAGE_FIGURES = ("image_kl", "image_kl_error", "image_rtn_kl", "image_rtn_kl_error")
 _RUN = 32
-"""Tokens that count as one sample of a standard error."""
+"""Tokens that count as one sample of a standard error, if that leaves eight samples."""
 
 
 class WorseThanPlain(Exception):
@@ -118,7 +118,8 @@ def _check_text_model(job: Job, folder: Path) -> None:
 
 
 def _error(values: np.ndarray) -> float:
-    return standard_error(values, np.diff([*range(0, values.size, _RUN), values.size]))
+    run = max(min(_RUN, values.size // 8), 1)
+    return standard_error(values, np.diff([*range(0, values.size, run), values.size]))
 
 
 def _broken(reason: str) -> PolarError:

@@ -1,6 +1,7 @@
 """The report of a conversion, and its folder."""
 
 import functools
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -65,6 +66,8 @@ def write(
     if job.ranks.rank == 0:
         folder = assemble(job, plan, rotation)
         report |= check(job, folder, plan, samples, streams)
+        # The check ran the model's own code, if any. Its bytecode holds this machine's paths.
+        shutil.rmtree(folder / "__pycache__", ignore_errors=True)
         write_card(folder, job.source, job.options, job.format, report)
         workspace.publish(folder, job.out)
     return report
