@@ -66,6 +66,14 @@ def test_feedback_between_rings_equals_the_float64_block_solver(group_size):
     )
 
 
+@pytest.mark.parametrize("bits", trellis.BITS)
+def test_the_layout_for_a_gpu_finds_the_same_rings(bits, monkeypatch):
+    x, values = mx.array(normal(64, 24)), trellis.codebook(bits)
+    expected = trellis.search(x, values, bits)
+    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
+    assert mx.array_equal(trellis.search(x, values, bits), expected)
+
+
 def test_more_trial_norms_give_less_error():
     grid, weight, hessian = Trellis(3, 128), normal(128, 256), covariance(256, 0)
     factor = factorize(grid.hessian(mx.array(hessian)[None]), 128, 0.05, grid.act_order)

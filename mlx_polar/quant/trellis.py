@@ -17,7 +17,7 @@ BITS = (2, 3, 4, 5, 6)
 CODEBOOKS = Path(__file__).with_name("trellis_codebooks.safetensors")
 """benchmarks/train_codebooks.py writes it."""
 _EDGES = {mx.cpu: 2**21, mx.gpu: 2**23}
-"""Edges in one step. On a CPU they stay in its cache; on a GPU a pass holds up to 0.5 GB."""
+"""Edges in one step. Fewer are bound by launches. On a GPU a pass holds up to 0.5 GB."""
 _FUSED = 4
 """Edges that one kernel compares, so that their costs never reach memory."""
 

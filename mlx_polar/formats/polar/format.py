@@ -45,7 +45,7 @@ class PolarFormat(Format):
         dtype: mx.Dtype,
         gptq: bool = False,
     ) -> list[Grid]:
-        """A trellis needs no search for norms, so it takes the widest block. 8 bits has none."""
+        """A trellis gains little from small blocks, so it takes the widest. 8 bits has none."""
         if not gptq:
             return [LloydMax(b, block_size(width, group_size or 128)) for b in bits]
         sizes = [n for n in range(32, (group_size or _WIDEST_BLOCK) + 1, 32) if width % n == 0]
